@@ -1,0 +1,1 @@
+"""Run TensorFlow SavedModels on TensorRT."""
