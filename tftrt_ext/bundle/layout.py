@@ -1,0 +1,31 @@
+"""What the writer and the reader agree on. ops/core/bundle.cc reads the same layout."""
+
+from __future__ import annotations
+
+import struct
+
+MAGIC = b"TFTRTEXT"
+VERSION = 1
+HEADER = struct.Struct("<8sQQQ32s")
+"""The magic, the version, the index's offset and size, and the index's SHA-256."""
+INTEGER = struct.Struct("<q")
+ALIGNMENT = 64
+
+MAX_INDEX_BYTES = 1 << 28
+MAX_COUNT = 1 << 20
+"""Of the items in a list, and of the bytes in a string."""
+
+OPTIONS = (
+    ("allow_build_at_runtime", bool),
+    ("maximum_cached_engines", int),
+    ("batch_only", bool),
+    ("workspace_bytes", int),
+    ("optimization_level", int),
+    ("hardware_compatible", bool),
+    ("version_compatible", bool),
+)
+"""The fields of `EngineOptions`, in their stored order."""
+
+
+def aligned(offset: int) -> int:
+    return -(-offset // ALIGNMENT) * ALIGNMENT

@@ -1,0 +1,176 @@
+"""A bundle file -> segments whose arrays are read-only views of the mapped file."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import mmap
+import os
+import struct
+import warnings
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from tftrt_ext.bundle import layout, weights
+from tftrt_ext.errors import InputError, TftrtWarning
+from tftrt_ext.profiles import Profile, Shapes
+from tftrt_ext.segments import Binding, EngineOptions, Form, Plan, Segment
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True, eq=False)
+class Bundle:
+    path: Path
+    digest: str
+    """Stands for the whole content."""
+    segments: tuple[Segment, ...] = field(repr=False)
+
+    @property
+    def keys(self) -> dict[str, str]:
+        """Segment name -> what a graph node carries to find that segment."""
+        return {s.name: f"{self.digest}:{i}" for i, s in enumerate(self.segments)}
+
+
+def read(path: str | os.PathLike[str], *, check_blobs: bool = True) -> Bundle:
+    """Maps and checks the file. A damaged plan is left out, since it can be built again."""
+    path = Path(path).absolute()
+    try:
+        with path.open("rb") as file:
+            data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        parser = _Parser(path, data, check_blobs)
+        return Bundle(path, parser.digest, parser.segments())
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(
+            f"cannot read the bundle {path}: {error.strerror}. Copy the whole model folder again."
+        ) from error
+    except (ValueError, TypeError, struct.error, DecodeError) as error:
+        raise InputError(
+            f"the bundle {path} is damaged: {error}. Copy the model again, or convert it again."
+        ) from error
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)
+
+
+class _Parser:
+    def __init__(self, path: Path, data: memoryview, check_blobs: bool) -> None:
+        _require(len(data) >= layout.HEADER.size, "it is shorter than its header")
+        magic, version, offset, size, digest = layout.HEADER.unpack_from(data)
+        _require(magic == layout.MAGIC and version > 0, "it does not start as a bundle does")
+        if version > layout.VERSION:
+            raise InputError(
+                f"the bundle {path} has format version {version}, and this tftrt_ext reads up to "
+                f"version {layout.VERSION}. Upgrade tftrt_ext."
+            )
+        _require(offset + size == len(data), "its length is not the one in its header")
+        _require(size <= layout.MAX_INDEX_BYTES, "its index is over the size limit")
+        _require(hashlib.sha256(data[offset:]).digest() == digest, "its index fails its checksum")
+        self.digest: str = digest.hex()
+        self._path, self._data, self._at = path, data, offset
+
+        self._blobs: list[memoryview | None] = []
+        start = layout.HEADER.size
+        for length, crc, _ in self._list(lambda: (self._int(), self._int(), self._bytes())):
+            end = layout.aligned(start + length)
+            _require(length >= 0 and end <= offset, "a blob lies outside the file")
+            blob = data[start : start + length]
+            _require(not any(data[start + length : end]), "its padding is not zero")
+            self._blobs.append(blob if not check_blobs or zlib.crc32(blob) == crc else None)
+            start = end
+        _require(start == offset, "its blobs do not end at its index")
+
+    def segments(self) -> tuple[Segment, ...]:
+        segments = self._list(self._segment)
+        _require(self._at == len(self._data), "its index has bytes left over")
+        return segments
+
+    def _int(self) -> int:
+        (value,) = layout.INTEGER.unpack_from(self._data, self._at)
+        self._at += layout.INTEGER.size
+        return value
+
+    def _count(self) -> int:
+        count = self._int()
+        limit = min(layout.MAX_COUNT, len(self._data) - self._at)
+        _require(0 <= count <= limit, "a count is out of range")
+        return count
+
+    def _list(self, item: Callable[[], _T]) -> tuple[_T, ...]:
+        return tuple(item() for _ in range(self._count()))
+
+    def _bytes(self) -> bytes:
+        size = self._count()
+        self._at += size
+        return bytes(self._data[self._at - size : self._at])
+
+    def _str(self) -> str:
+        return self._bytes().decode()
+
+    def _blob_if_intact(self) -> memoryview | None:
+        number = self._int()
+        _require(0 <= number < len(self._blobs), "a blob's number is out of range")
+        return self._blobs[number]
+
+    def _blob(self) -> memoryview:
+        blob = self._blob_if_intact()
+        if blob is None:
+            raise ValueError("a blob fails its checksum")
+        return blob
+
+    def _segment(self) -> Segment:
+        name, precision, needs_int64, live = self._str(), self._str(), self._int(), self._int()
+        options: dict[str, Any] = {key: kind(self._int()) for key, kind in layout.OPTIONS}
+        return Segment(
+            name=name,
+            precision=precision,
+            needs_int64=bool(needs_int64),
+            live_requests=live,
+            options=EngineOptions(**options),
+            inputs=self._list(self._binding),
+            outputs=self._list(self._binding),
+            forms=dict(self._list(lambda: (self._str(), self._form()))),
+            fallback_weights=self._list(self._array),
+            profiles=self._list(lambda: Profile(self._shapes(), self._shapes(), self._shapes())),
+            plans=tuple(plan for plan in self._list(self._plan) if plan is not None),
+            notes=json.loads(bytes(self._blob())),
+        )
+
+    def _binding(self) -> Binding:
+        name, dtype, is_shape = self._str(), ir.DataType(self._int()).numpy(), bool(self._int())
+        shape = tuple(None if dim < 0 else dim for dim in self._list(self._int))
+        return Binding(name, dtype.name, shape, is_shape)
+
+    def _form(self) -> Form:
+        graph, float32_nodes = bytes(self._blob()), self._list(self._str)
+        arrays = dict(self._list(lambda: (self._str(), self._array())))
+        model = ir.serde.deserialize_model(weights.declare(graph, arrays))
+        for name, array in arrays.items():
+            model.graph.initializers[name].const_value = ir.Tensor(array, name=name)
+        return Form(model, float32_nodes)
+
+    def _array(self) -> np.ndarray:
+        dtype, dims = ir.DataType(self._int()).numpy(), self._list(self._int)
+        return np.frombuffer(self._blob(), dtype).reshape(dims)
+
+    def _shapes(self) -> Shapes:
+        return self._list(lambda: self._list(self._int))
+
+    def _plan(self) -> Plan | None:
+        profile, target, data = self._int(), self._str(), self._blob_if_intact()
+        if data is None:
+            message = f"a plan in {self._path} fails its checksum, and will be built again"
+            warnings.warn(message, TftrtWarning, stacklevel=2)
+            return None
+        return Plan(profile, target, data)
