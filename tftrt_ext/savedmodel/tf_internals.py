@@ -1,0 +1,48 @@
+"""The one place where this package reaches into TensorFlow's private modules."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.function_pb2 import FunctionDef, FunctionDefLibrary
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.core.framework.op_def_pb2 import OpDef
+from tensorflow.core.framework.variable_pb2 import VariableDef
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, TensorInfo
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObject, SavedObjectGraph
+from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
+from tensorflow.python.eager import context, execute
+from tensorflow.python.framework.op_def_registry import get as registered_op
+from tensorflow.python.saved_model.pywrap_saved_model.fingerprinting import (
+    CreateFingerprintDef as fingerprint,
+)
+from tensorflow.python.saved_model.pywrap_saved_model.fingerprinting import FingerprintException
+
+__all__ = [
+    "AttrValue",
+    "FingerprintException",
+    "FunctionDef",
+    "FunctionDefLibrary",
+    "GraphDef",
+    "MetaGraphDef",
+    "NodeDef",
+    "OpDef",
+    "SavedModel",
+    "SavedObject",
+    "SavedObjectGraph",
+    "TensorInfo",
+    "TrackableObjectGraph",
+    "VariableDef",
+    "fingerprint",
+    "registered_op",
+    "run_op",
+]
+
+
+def run_op(op: str, inputs: Sequence[Any], attrs: dict[str, Any], outputs: int) -> list[Any]:
+    """Run one op eagerly, by its OpDef's names: `tf.raw_ops` renames some arguments."""
+    flat = tuple(item for pair in attrs.items() for item in pair)
+    with context.eager_mode():
+        return execute.execute(op.encode(), outputs, list(inputs), flat, context.context())
