@@ -1,0 +1,236 @@
+"""The error budget: return the fewest layers to float that keep the outputs within `max_error`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tftrt_ext import progress
+from tftrt_ext.backends import onnx_runtime
+from tftrt_ext.calibration import sensitivity
+from tftrt_ext.calibration.batches import Batch
+from tftrt_ext.calibration.observer import feed
+from tftrt_ext.calibration.passes import Hook, Staged
+from tftrt_ext.calibration.plan import Plan
+from tftrt_ext.calibration.settings import Outputs, Settings
+from tftrt_ext.errors import InputError
+from tftrt_ext.precision.quantize import Recipe, quantize
+
+HELD_OUT_BATCHES = 16
+_PRUNING_TRIALS = 40
+
+Choice = tuple[str, str]
+"""A segment's name, and the name of one of its layers."""
+
+
+class HoldOut:
+    """Sets aside one batch in four, up to `HELD_OUT_BATCHES`, spread over the data.
+
+    A batch with a dimension outside those calibrated so far is never set aside, since its ranges
+    may be the widest. If nothing can be, the first batches are both calibrated and measured.
+    """
+
+    def __init__(self, total: int | None) -> None:
+        self._stride = max(4, (total or 0) // HELD_OUT_BATCHES)
+        self._unseen: list[tuple[str, Batch]] = []
+        self._seen: list[tuple[str, Batch]] = []
+
+    def split(self, batches: Iterable[tuple[str, Batch]]) -> Iterator[tuple[str, Batch]]:
+        """Yields the batches to calibrate on."""
+        spans: dict[tuple[str, str, int], tuple[int, int]] = {}
+        wait = 1
+        for key, batch in batches:
+            sizes = {
+                (key, name, axis): size
+                for name, array in batch.items()
+                for axis, size in enumerate(array.shape)
+            }
+            covered = all(
+                place in spans and spans[place][0] <= size <= spans[place][1]
+                for place, size in sizes.items()
+            )
+            if covered and wait <= 0 and len(self._unseen) < HELD_OUT_BATCHES:
+                self._unseen.append((key, batch))
+                self._seen.clear()
+                wait = self._stride - 1
+                continue
+            wait -= 1
+            for place, size in sizes.items():
+                low, high = spans.get(place, (size, size))
+                spans[place] = (min(low, size), max(high, size))
+            if not self._unseen and len(self._seen) < HELD_OUT_BATCHES:
+                self._seen.append((key, batch))
+            yield key, batch
+
+    @property
+    def batches(self) -> list[tuple[str, Batch]]:
+        return self._unseen or self._seen
+
+    @property
+    def is_unseen(self) -> bool:
+        return bool(self._unseen)
+
+
+def cosine_distances(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """One for each example. An output with one number an example is compared as a whole."""
+    if expected.shape != actual.shape:
+        return np.ones(1)
+    rows = len(expected) if expected.ndim > 1 and expected.size > len(expected) else 1
+    a, b = (np.asarray(x, np.float64).reshape(rows, -1) for x in (expected, actual))
+    # Infinities that both hold, as in masked logits, are agreement.
+    shared = ~np.isfinite(a) & ((a == b) | (np.isnan(a) & np.isnan(b)))
+    a, b = np.where(shared, 0, a), np.where(shared, 0, b)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        cosines = np.sum(a * b, 1) / (np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1))
+    return np.where((a == b).all(1), 0, np.clip(1 - np.nan_to_num(cosines), 0, 2))
+
+
+def _mean_error(pairs: Sequence[tuple[Outputs, Outputs]], settings: Settings) -> float:
+    """The user's metric averaged over batches, or the worst output's mean cosine distance."""
+    if settings.error_metric is not None:
+        values = [settings.error_metric(expected, actual) for expected, actual in pairs]
+        try:
+            error = float(np.mean([float(value) for value in values]))
+        except (TypeError, ValueError):
+            error = math.nan
+        if math.isnan(error):
+            raise InputError(f"error_metric must return one number for a batch, not {values}.")
+        return error
+    distances: dict[str, list[float]] = {}
+    for expected, actual in pairs:
+        for name, array in expected.items():
+            array, other = np.asarray(array), np.asarray(actual[name])
+            if array.dtype.kind in "fV" and (array.size or other.size):
+                distances.setdefault(name, []).extend(cosine_distances(array, other))
+    if not distances:
+        raise InputError(
+            "max_error measures the cosine distance of floating-point outputs, and this model "
+            "gave none. Pass error_metric, such as the share of labels that changed."
+        )
+    return max(float(np.mean(values)) for values in distances.values())
+
+
+class _Trials:
+    """Measures the whole model, with some layers in float, against the original."""
+
+    def __init__(
+        self,
+        staged: Staged,
+        plans: Mapping[str, Plan],
+        batches: Sequence[tuple[str, Batch]],
+        settings: Settings,
+        on_trial: Callable[[], object],
+    ) -> None:
+        self._staged, self._plans, self._batches = staged, plans, batches
+        self._settings, self._on_trial = settings, on_trial
+        self.original: dict[str, Hook] = dict.fromkeys(plans, lambda inputs: None)
+        self._expected = [staged.call(key, batch, self.original) for key, batch in batches]
+        self._hooks: dict[str, tuple[object, Hook]] = {}
+        self.errors: dict[tuple[frozenset[Choice], bool], float] = {}
+
+    def error(self, moved: Iterable[Choice], smooth: bool) -> float:
+        trial = (frozenset(moved), smooth)
+        if trial not in self.errors:
+            hooks = {name: self._hook(name, *trial) for name in self._plans}
+            actual = [self._staged.call(key, batch, hooks) for key, batch in self._batches]
+            pairs = list(zip(self._expected, actual, strict=True))
+            self.errors[trial] = _mean_error(pairs, self._settings)
+            self._on_trial()
+        return self.errors[trial]
+
+    def _hook(self, name: str, moved: frozenset[Choice], smooth: bool) -> Hook:
+        plan = self._plans[name]
+        recipe = plan.recipe({layer for segment, layer in moved if segment == name}, smooth)
+        state = (recipe.layers, smooth)
+        if name not in self._hooks or self._hooks[name][0] != state:
+            self._hooks.pop(name, None)  # Frees the last session before the next is made.
+            self._hooks[name] = (state, _answer_with(plan, recipe))
+        return self._hooks[name][1]
+
+
+def _answer_with(plan: Plan, recipe: Recipe) -> Hook:
+    if not recipe.layers:
+        return lambda inputs: None
+    session = onnx_runtime.session(quantize(plan.model, recipe, plan.settings.precision))
+
+    def answer(inputs: list[np.ndarray]) -> list[np.ndarray] | None:
+        if not all(np.size(array) for array in inputs):
+            return None
+        return session.run(None, feed(plan.segment, inputs))
+
+    return answer
+
+
+def search(
+    staged: Staged,
+    plans: Mapping[str, Plan],
+    batches: Sequence[tuple[str, Batch]],
+    settings: Settings,
+) -> dict[str, Any]:
+    """The result, as JSON. docs/calibration.md lists its keys."""
+    limit = settings.max_error
+    assert limit is not None
+    moved: list[Choice] = []
+    scores: dict[Choice, float] = {}
+    with progress.bar(None, "Meeting the error budget", unit="trial") as bar:
+        trials = _Trials(staged, plans, batches, settings, bar.update)
+        initial = trials.error((), False)
+        smooth = (
+            initial > limit
+            and any(plan.can_smooth() for plan in plans.values())
+            and trials.error((), True) < initial
+        )
+        measure = functools.partial(trials.error, smooth=smooth)
+        if measure(()) > limit:
+            scores = sensitivity.measure(staged, plans, batches, smooth)
+            ranked = sorted(scores, key=lambda choice: -scores[choice])
+            if measure(ranked) <= limit:
+                moved = fewest(ranked, lambda chosen: measure(chosen) <= limit)
+            elif measure(ranked) < measure(()):
+                moved = ranked
+        error = measure(moved)
+    return {
+        "max_error": float(limit),
+        "metric": "cosine distance" if settings.error_metric is None else "error_metric",
+        "initial_error": initial,
+        "error": error,
+        "met": bool(error <= limit),
+        "smoothed": bool(smooth),
+        "moved": [list(choice) for choice in moved],
+        "sensitivity": [
+            [*choice, scores[choice]] for choice in sorted(scores, key=lambda c: -scores[c])
+        ],
+        "batches": len(batches),
+        "trials": len(trials.errors),
+    }
+
+
+def fewest(ranked: list[Choice], suffices: Callable[[list[Choice]], bool]) -> list[Choice]:
+    """A small subset that suffices, given that all of `ranked` does and none of it does not.
+
+    Bisection finds the shortest prefix. Then ever smaller runs of it are dropped, least sensitive
+    first, where the rest suffices. Unless the trials run out, no one layer of the result is spare.
+    """
+    low, high = 0, len(ranked)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if suffices(ranked[:middle]) else (middle, high)
+    chosen = ranked[:high]
+    trials = _PRUNING_TRIALS
+    run = max(1, len(chosen) // 2)
+    while run:
+        # The last of the prefix is needed: bisection saw the others fail without it.
+        end = len(chosen) - 1
+        while end > 0 and trials:
+            start = max(0, end - run)
+            rest = chosen[:start] + chosen[end:]
+            trials -= 1
+            if suffices(rest):
+                chosen = rest
+            end = start
+        run //= 2
+    return chosen

@@ -1,0 +1,119 @@
+"""Run a segment's float graph with its inner tensors as extra outputs, and reduce them."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from tftrt_ext.backends import onnx_runtime
+from tftrt_ext.calibration.statistics import Channels, Histogram, Statistics
+from tftrt_ext.precision import guards, layers, placement
+from tftrt_ext.precision.editing import FLOAT, Editor, name_of
+from tftrt_ext.profiles import Shapes
+from tftrt_ext.segments import Segment
+
+
+def shapes_of(segment: Segment, inputs: Sequence[np.ndarray]) -> Shapes:
+    return tuple(
+        tuple(np.ravel(array).tolist()) if binding.is_shape else tuple(np.shape(array))
+        for binding, array in zip(segment.inputs, inputs, strict=True)
+    )
+
+
+def feed(segment: Segment, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    return {b.name: np.asarray(array) for b, array in zip(segment.inputs, inputs, strict=True)}
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The float graph. Its outputs are the segment's, then the tensors, then the peaks."""
+
+    model: ir.Model
+    tensors: tuple[str, ...]
+    peaks: tuple[str, ...]
+    channel_axes: Mapping[str, int]
+
+    @classmethod
+    def of(cls, model: ir.Model, *, histograms: bool) -> Probe:
+        tensors = tuple(placement.measured_tensors(model)) if histograms else ()
+        whole = set(tensors)
+        peaks = tuple(name for name in guards.peak_tensors(model) if name not in whole)
+        editor = Editor(model)
+        for name in tensors:
+            value = editor.cast(editor.values[name], FLOAT)
+            editor.graph.outputs.append(editor.derive("Identity", [value], "seen"))
+        for name in peaks:
+            sizes = editor.derive("Abs", [editor.values[name]], "abs")
+            if sizes.shape is None or len(sizes.shape):
+                sizes = editor.derive("ReduceMax", [sizes], "peak", keepdims=0)
+                sizes.shape = ir.Shape(())
+            editor.graph.outputs.append(sizes)
+        axes = {
+            name_of(layer.data): layer.channel_axis
+            for layer in layers.find_layers(model)
+            if layer.channel_axis is not None and layer.data.name in whole
+        }
+        return cls(editor.model, tensors, peaks, axes)
+
+    def reduce(
+        self,
+        shapes: Shapes,
+        outputs: Sequence[Any],
+        histogram_of: Callable[[Any], Histogram] = Histogram.of,
+        channels_of: Callable[[Any, int], Channels] = Channels.of,
+    ) -> Statistics:
+        """The statistics of one request."""
+        extra = iter(outputs[len(outputs) - len(self.tensors) - len(self.peaks) :])
+        seen = Statistics(Counter([shapes]))
+        for name in self.tensors:
+            tensor = next(extra)
+            if 0 not in tuple(tensor.shape):
+                histogram = seen.groups.setdefault(shapes, {})[name] = histogram_of(tensor)
+                seen.peaks[name] = histogram.peak
+                if name in self.channel_axes:
+                    seen.channels[name] = channels_of(tensor, self.channel_axes[name])
+        for name in self.peaks:
+            peak = float(next(extra))
+            seen.peaks[name] = math.inf if math.isnan(peak) else max(peak, 0.0)
+        return seen
+
+
+class Observer:
+    """Gathers a segment's statistics with ONNX Runtime. Several threads may call it at once."""
+
+    device = "CPU"
+
+    def __init__(self, segment: Segment, probe: Probe) -> None:
+        self.statistics = Statistics()
+        self.failure: str | None = None
+        """Why a request could not be observed, if any could not."""
+        self._segment, self._probe = segment, probe
+        self._session: Any = None
+        self._lock = threading.Lock()
+
+    def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
+        """Record a request, and return the float graph's answer to it."""
+        with self._lock:
+            try:
+                self._session = self._session or onnx_runtime.session(self._probe.model)
+                outputs = self._session.run(None, feed(self._segment, inputs))
+            except Exception as error:  # ONNX Runtime's errors share no other base.
+                # Some of its kernels refuse an empty tensor, which has nothing to record anyway.
+                if all(np.size(array) for array in inputs):
+                    self.failure = str(error)
+                return None
+            self.statistics.merge(self._probe.reduce(shapes_of(self._segment, inputs), outputs))
+        return outputs[: len(self._segment.outputs)]
+
+    def drain(self) -> None:
+        """Finish what the calls since the last drain left to the caller's thread."""
+
+    def close(self) -> None:
+        self._session = None

@@ -1,0 +1,107 @@
+"""What the user asked of calibration and precision."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+
+from tftrt_ext.calibration import algorithms
+from tftrt_ext.errors import InputError
+
+PRECISIONS = ("FP32", "FP16", "BF16", "INT8", "FP8")
+
+File = str | os.PathLike[str] | IO[Any]
+Outputs = Mapping[str, np.ndarray]
+Metric = Callable[[Outputs, Outputs], float]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """docs/calibration.md describes each under the name of the converter's argument."""
+
+    precision: str = "FP32"
+    use_calibration: bool = True
+    algorithm: str | None = None
+    cache: File | None = None
+    live_requests: int = 0
+    max_error: float | None = None
+    error_metric: Metric | None = None
+    keep_float: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        precision = str(self.precision).upper()
+        if precision not in PRECISIONS:
+            raise InputError(
+                f"precision_mode {self.precision!r} is unknown. Use one of {', '.join(PRECISIONS)}."
+            )
+        object.__setattr__(self, "precision", precision)
+        object.__setattr__(self, "keep_float", _patterns(self.keep_float))
+        object.__setattr__(self, "live_requests", self.live_requests or 0)
+        if self.algorithm is not None:
+            algorithms.find(self.algorithm)
+        self._check_values()
+        self._check_combination()
+
+    @property
+    def quantizes(self) -> bool:
+        return self.precision in ("INT8", "FP8")
+
+    @property
+    def range_algorithm(self) -> str:
+        # FP8's error is relative to each value, so clipping would gain it nothing.
+        default = "minmax" if self.precision == "FP8" else algorithms.DEFAULT
+        return (self.algorithm or default).lower()
+
+    def _check_values(self) -> None:
+        cache, requests, budget = self.cache, self.live_requests, self.max_error
+        if not (cache is None or isinstance(cache, str | os.PathLike) or hasattr(cache, "read")):
+            raise InputError(f"calibration_cache must be a path or a file object, not {cache!r}.")
+        if isinstance(requests, bool) or not isinstance(requests, numbers.Integral) or requests < 0:
+            raise InputError(
+                f"live_calibration_requests must be a number of requests, not {requests!r}."
+            )
+        if budget is not None and not (isinstance(budget, numbers.Real) and 0 <= budget < math.inf):
+            raise InputError(f"max_error must be a number from 0 up, such as 0.01, not {budget!r}.")
+        if self.error_metric is not None and not callable(self.error_metric):
+            raise InputError(
+                "error_metric must be a function of (original outputs, converted outputs), "
+                f"not {self.error_metric!r}."
+            )
+
+    def _check_combination(self) -> None:
+        if self.error_metric is not None and self.max_error is None:
+            raise InputError("error_metric measures the error budget. Pass max_error as well.")
+        for name, given in (
+            ("max_error", self.max_error is not None),
+            ("live_calibration_requests", self.live_requests > 0),
+        ):
+            if given and not self.quantizes:
+                raise InputError(
+                    f"{name} applies to INT8 and FP8, but precision_mode is {self.precision}. "
+                    f"Pass precision_mode='INT8', or leave {name} out."
+                )
+        if self.live_requests and self.max_error is not None:
+            raise InputError(
+                "max_error needs data at build time, and live_calibration_requests has none. "
+                "Leave one of them out."
+            )
+        if self.live_requests and not self.use_calibration:
+            raise InputError(
+                "live_calibration_requests contradicts use_calibration=False. Leave one out."
+            )
+
+
+def _patterns(given: Any) -> tuple[str, ...]:
+    if given is None:
+        return ()
+    listed = isinstance(given, Iterable) and not isinstance(given, str)
+    patterns = tuple(given) if listed else (given,)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise InputError(f"keep_float must list name patterns or op types, not {given!r}.")
+    return patterns

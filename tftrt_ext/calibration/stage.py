@@ -1,0 +1,294 @@
+"""The converter's calibration stage: float segments in, segments in the asked precision out."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tftrt_ext import precision
+from tftrt_ext.calibration import budget, cache, passes
+from tftrt_ext.calibration.data import Data
+from tftrt_ext.calibration.passes import SeenShapes, Staged
+from tftrt_ext.calibration.plan import Plan
+from tftrt_ext.calibration.settings import Settings
+from tftrt_ext.calibration.statistics import Statistics
+from tftrt_ext.errors import InputError, TftrtWarning
+from tftrt_ext.precision import layers, placement
+from tftrt_ext.profiles import Shapes
+from tftrt_ext.segments import Segment
+
+
+@dataclasses.dataclass
+class _Known:
+    """What a build knows of its segments, by their names."""
+
+    statistics: dict[str, Statistics] = dataclasses.field(default_factory=dict)
+    ranges: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+    """From a cache in TensorRT's format."""
+    budget: dict[str, Any] | None = None
+    devices: dict[str, str] = dataclasses.field(default_factory=dict)
+    hashes: dict[str, str] = dataclasses.field(default_factory=dict)
+    is_cached: bool = False
+
+
+def cached_shapes(
+    segments: Sequence[Segment], settings: Settings
+) -> dict[str, Counter[Shapes]] | None:
+    """The shapes that our cache holds, if there is one."""
+    known = _read_cache(segments, settings)
+    return {name: seen.shapes for name, seen in known.statistics.items()} or None
+
+
+def needs_data(segments: Sequence[Segment], settings: Settings) -> bool:
+    if not settings.quantizes or not segments:
+        return False
+    known = _read_cache(segments, settings)
+    if settings.max_error is not None:
+        return known.budget is None
+    return not (
+        known.is_cached
+        or settings.live_requests
+        or not settings.use_calibration
+        or _has_trained_ranges(segments)
+    )
+
+
+def apply(
+    staged: Staged,
+    segments: Sequence[Segment],
+    data: Data | None,
+    shapes: SeenShapes | None,
+    settings: Settings,
+) -> list[Segment]:
+    """The segments with their forms, precision and notes. With no data, `staged` is not touched."""
+    if settings.precision == "FP32" or not segments:
+        return list(segments)
+    _warn_of_idle_patterns(segments, settings)
+    if settings.quantizes:
+        return _quantize(staged, segments, data, shapes or {}, settings)
+    seen: dict[str, Statistics] = {}
+    if data is not None and settings.precision == "FP16":
+        seen, _ = passes.observe(staged, segments, data, {}, histograms=False, total=data.count)
+    return [
+        _narrow(segment, settings, seen.get(segment.name, Statistics())) for segment in segments
+    ]
+
+
+def _narrow(segment: Segment, settings: Settings, seen: Statistics) -> Segment:
+    model = segment.forms["float"].model
+    kept = layers.matching(model, settings.keep_float)
+    forms = precision.forms(model, settings.precision, peaks=seen.peaks, keep_float32=kept)
+    return dataclasses.replace(segment, forms=forms, precision=settings.precision)
+
+
+def _quantize(
+    staged: Staged,
+    segments: Sequence[Segment],
+    data: Data | None,
+    shapes: SeenShapes,
+    settings: Settings,
+) -> list[Segment]:
+    if data is None and needs_data(segments, settings):
+        wanting = settings.precision if settings.max_error is None else "max_error"
+        raise InputError(f"{wanting} needs data. Pass calibration_input_fn to build().")
+    known = _read_cache(segments, settings)
+    if settings.live_requests and not known.is_cached:
+        return [_await_requests(segment, settings) for segment in segments]
+
+    held_out = budget.HoldOut(data.count if data else None)
+    searches = settings.max_error is not None and known.budget is None
+    calibrates = data is not None and settings.use_calibration and not known.is_cached
+    if data is not None and calibrates:
+        batches = held_out.split(data) if searches else data
+        known.statistics, known.devices = passes.observe(
+            staged, segments, batches, shapes, histograms=True, total=data.count
+        )
+        for name, seen in known.statistics.items():
+            seen.shapes = Counter(shapes.get(name, seen.shapes))
+
+    plans = {
+        segment.name: Plan(
+            segment,
+            settings,
+            known.statistics.get(segment.name, Statistics()),
+            shapes.get(segment.name, Counter()),
+            known.ranges.get(segment.name),
+        )
+        for segment in segments
+    }
+    if data is not None and searches:
+        if calibrates:
+            batches, unseen = held_out.batches, held_out.is_unseen
+        else:
+            stride = max(1, (data.count or 0) // budget.HELD_OUT_BATCHES)
+            batches = list(itertools.islice(data, 0, stride * budget.HELD_OUT_BATCHES, stride))
+            unseen = not known.is_cached
+        known.budget = budget.search(staged, plans, batches, settings) | {"held_out": unseen}
+    if known.statistics and (calibrates or searches):
+        _write_cache(known, plans, settings)
+    if known.budget is not None:
+        _warn_of_budget(known.budget)
+    _warn_of_missing_ranges(plans, known, settings)
+    return [_finish(plan, known) for plan in plans.values()]
+
+
+def _finish(plan: Plan, known: _Known) -> Segment:
+    name = plan.segment.name
+    notes: dict[str, Any] = {}
+    if plan.measured:
+        notes["algorithm"] = plan.settings.range_algorithm
+    if name in known.devices:
+        notes["calibrated_on"] = known.devices[name]
+    if known.budget is None:
+        return plan.finish(**notes)
+    moved = {layer for segment, layer in known.budget["moved"] if segment == name}
+    return plan.finish(moved, known.budget["smoothed"], budget=known.budget, **notes)
+
+
+def _await_requests(segment: Segment, settings: Settings) -> Segment:
+    live = {
+        "precision": settings.precision,
+        "algorithm": settings.range_algorithm,
+        "keep_float": list(settings.keep_float),
+    }
+    return dataclasses.replace(
+        segment, live_requests=int(settings.live_requests), notes={**segment.notes, "live": live}
+    )
+
+
+def _has_trained_ranges(segments: Sequence[Segment]) -> bool:
+    return any(placement.trained_ranges(segment.forms["float"].model) for segment in segments)
+
+
+def _read_cache(segments: Sequence[Segment], settings: Settings) -> _Known:
+    if settings.cache is None or not settings.quantizes or not settings.use_calibration:
+        return _Known()
+    stored = cache.read(settings.cache)
+    if stored is None:
+        return _Known()
+    if isinstance(stored, cache.TensorRTCache):
+        ranges = {segment.name: _match(segment, stored.ranges) for segment in segments}
+        wanted = [n for s in segments for n in placement.measured_tensors(s.forms["float"].model)]
+        if wanted and not any(ranges.values()):
+            raise InputError(
+                f"{cache.describe(settings.cache)} was made for another graph: it names none of "
+                f"this model's tensors, such as {wanted[0]!r}. Calibrate again without it."
+            )
+        return _Known(ranges=ranges, is_cached=True)
+
+    hashes = _hashes(segments)
+    if set(hashes.values()) != set(stored.statistics):
+        raise InputError(
+            f"{cache.describe(settings.cache)} was made for another graph, other weights or "
+            "another segmentation. Delete it to calibrate again, or name another file."
+        )
+    result = None
+    if stored.budget is not None and stored.budget["request"] == _budget_request(settings):
+        # Node names differ from one conversion to the next, so the cache holds hashes.
+        names = {graph: name for name, graph in hashes.items()}
+        result = _renamed(stored.budget["result"], names) if settings.error_metric is None else None
+    statistics = {name: stored.statistics[graph] for name, graph in hashes.items()}
+    return _Known(statistics, budget=result, hashes=hashes, is_cached=True)
+
+
+def _hashes(segments: Sequence[Segment]) -> dict[str, str]:
+    return dict(zip((s.name for s in segments), cache.segment_keys(segments), strict=True))
+
+
+def _renamed(result: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    return dict(result) | {
+        key: [[names[segment], *rest] for segment, *rest in result[key]]
+        for key in ("moved", "sensitivity")
+    }
+
+
+def _budget_request(settings: Settings) -> list[Any]:
+    """All that a search's result depends on, besides the graph and its statistics."""
+    return [
+        None if settings.max_error is None else float(settings.max_error),
+        settings.precision,
+        settings.range_algorithm,
+        list(settings.keep_float),
+        settings.error_metric is None,
+    ]
+
+
+def _match(segment: Segment, ranges: Mapping[str, float]) -> dict[str, float]:
+    return {
+        name: ranges[alias]
+        for name in placement.measured_tensors(segment.forms["float"].model)
+        for alias in (name.removesuffix(":0"), name)
+        if alias in ranges
+    }
+
+
+def _write_cache(known: _Known, plans: Mapping[str, Plan], settings: Settings) -> None:
+    if settings.cache is None:
+        return
+    hashes = known.hashes or _hashes([plan.segment for plan in plans.values()])
+    stored = cache.Cache(
+        {hashes[name]: seen for name, seen in known.statistics.items()},
+        settings.range_algorithm,
+        ranges={hashes[name]: plan.measured for name, plan in plans.items()},
+    )
+    if known.budget is not None:
+        result = _renamed(known.budget, hashes)
+        stored.budget = {"request": _budget_request(settings), "result": result}
+    try:
+        cache.write(settings.cache, stored)
+    except OSError as error:
+        if not known.is_cached:
+            _warn(f"{cache.describe(settings.cache)} could not be written: {error}")
+
+
+def _warn_of_idle_patterns(segments: Sequence[Segment], settings: Settings) -> None:
+    for pattern in settings.keep_float:
+        if not any(layers.matching(s.forms["float"].model, [pattern]) for s in segments):
+            _warn(
+                f"keep_float: {pattern!r} matches no converted node's name or op type. "
+                "A pattern must match a whole name, as '*/dense_1/*' does."
+            )
+
+
+def _warn_of_budget(result: Mapping[str, Any]) -> None:
+    if not result["met"]:
+        _warn(
+            f"max_error={result['max_error']:g} cannot be met: the least error reached is "
+            f"{result['error']:.3g}, with {len(result['moved'])} layers returned to float."
+        )
+    if not result["held_out"]:
+        _warn(
+            "The error budget was measured on batches that calibration may have seen, so new data "
+            "may fare worse. Give several batches of one shape, and no existing cache."
+        )
+
+
+def _warn_of_missing_ranges(plans: Mapping[str, Plan], known: _Known, settings: Settings) -> None:
+    for name, plan in plans.items():
+        lacking = [
+            layer.name
+            for layer in layers.find_layers(plan.model)
+            if layer.data.name not in plan.ranges and layer.name not in plan.excluded
+        ]
+        if not lacking:
+            continue
+        if name in known.ranges:
+            why = "the calibration cache does not name their inputs"
+        elif name not in known.statistics:
+            why = "the graph gives their inputs no range, and they were not calibrated"
+        elif not plan.statistics.groups:
+            why = "the calibration data never reached this node"
+        else:
+            why = "their inputs were always empty, or held NaN or infinity"
+        _warn(
+            f"{name}: {len(lacking)} layer(s), such as {lacking[0]!r}, stay in float instead of "
+            f"{settings.precision}: {why}."
+        )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, TftrtWarning, stacklevel=4)

@@ -1,0 +1,39 @@
+"""ONNX -> ONNX passes that turn a segment's float graph into its lower-precision forms."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+import onnx_ir as ir
+
+from tftrt_ext.precision.editing import FLOAT, FLOAT16, name_of
+from tftrt_ext.precision.guards import float32_nodes
+from tftrt_ext.precision.narrow import narrow
+from tftrt_ext.precision.quantize import Recipe, quantize
+from tftrt_ext.precision.work import multiply_adds
+from tftrt_ext.segments import Form
+
+__all__ = ["Recipe", "forms", "multiply_adds"]
+
+
+def forms(
+    model: ir.Model,
+    precision: str,
+    *,
+    peaks: Mapping[str, float] | None = None,
+    recipe: Recipe | None = None,
+    keep_float32: Collection[str] = (),
+) -> dict[str, Form]:
+    """The "float", "weak" and "strong" forms of a graph, over the same weights."""
+    weak = model if recipe is None else quantize(model, recipe, precision)
+    half = precision != "BF16"
+    kept = float32_nodes(weak, peaks or {}, keep_float32, narrow_range=half)
+    pinned = tuple(
+        name_of(node)
+        for node in weak.graph
+        if node.name in kept
+        and node.op_type not in ("QuantizeLinear", "DequantizeLinear")
+        and any(value.dtype == FLOAT for value in node.outputs)
+    )
+    strong = narrow(weak, FLOAT16 if half else ir.DataType.BFLOAT16, kept)
+    return {"float": Form(model), "weak": Form(weak, pinned), "strong": Form(strong)}
