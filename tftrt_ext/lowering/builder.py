@@ -1,0 +1,138 @@
+"""The graph under construction.
+
+Values are only recorded here. What no output needs is never emitted, so a rule may look through
+the ops that made its operands and leave them behind. Equal ops on equal operands are one value.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tftrt_ext.graph import Node
+from tftrt_ext.lowering import dims, layout, onnx_ops
+from tftrt_ext.lowering.dims import Dim, Expr
+from tftrt_ext.lowering.onnx_ops import MAX_HOST_ELEMENTS, MAX_RANK
+from tftrt_ext.lowering.shapes import Shapes, require_on_host
+from tftrt_ext.lowering.value import INTEGERS, Unsupported, Value
+
+
+class Builder:
+    """What a rule builds with. `op` and `constant` are public; the rest serves our own rules."""
+
+    def __init__(self) -> None:
+        self.shapes = Shapes(self)
+        self.node: Node | None = None
+        """The TensorFlow node that is being lowered."""
+        self.hints: dict[Value, Any] = {}
+        """What a value means, where its ops no longer show it."""
+        self._values: dict[Any, Value] = {}
+
+    def op(self, op_type: str, /, *operands: Any, **attrs: Any) -> Value:
+        """Add an ONNX op of opset 17 that has one result.
+
+        An operand is a value, None for one that is left out, an array, or a Python number, which
+        takes the type of the last operand that is a value.
+        """
+        typed = [operand.dtype for operand in operands if isinstance(operand, Value)]
+        inputs = [self._operand(operand, typed[-1] if typed else None) for operand in operands]
+        present = [value for value in inputs if value is not None]
+        if op_type in onnx_ops.ELEMENTWISE and len(present) == len(inputs):
+            return layout.elementwise(present, lambda *xs: self._elementwise(op_type, xs, attrs))
+        dtype, shape = onnx_ops.infer(op_type, inputs, attrs)
+        return self.add(op_type, inputs, shape, dtype, **attrs)
+
+    def constant(self, contents: Any, dtype: str | None = None) -> Value:
+        array = np.asarray(contents, dtype)
+        key = None
+        if array.size <= MAX_HOST_ELEMENTS:
+            key = (array.dtype.name, array.shape, array.tobytes())
+            if key in self._values:
+                return self._values[key]
+        value = Value(self, array.dtype.name, array.shape, const=array, node=self.node)
+        if key:
+            value.on_host = True
+            self._values[key] = value
+        return value
+
+    def input(self, name: str, dtype: str, shape: Sequence[int | None]) -> Value:
+        value = Value(self, dtype, (), name=name)
+        self._set_shape(value, shape)
+        value.on_host = dtype in INTEGERS and _is_small(value)
+        return value
+
+    def add(
+        self,
+        op_type: str,
+        inputs: Sequence[Value | None],
+        shape: Sequence[Dim | None],
+        dtype: str | None = None,
+        /,
+        **attrs: Any,
+    ) -> Value:
+        """Add an op as it stands. The type is the first input's unless it is given."""
+        key = (op_type, tuple(inputs), repr(sorted(attrs.items())))
+        if key in self._values:
+            return self._values[key]
+        present = [value for value in inputs if value is not None]
+        for index in onnx_ops.SHAPE_OPERANDS.get(op_type, ()):
+            if index < len(inputs) and (operand := inputs[index]) is not None:
+                require_on_host(operand)
+        value = Value(self, dtype or present[0].dtype, (), op_type, tuple(inputs), attrs)
+        value.node = self.node
+        self._set_shape(value, shape)
+        value.on_host = op_type == "Shape" or (
+            op_type in onnx_ops.ON_HOST and _is_small(value) and all(x.on_host for x in present)
+        )
+        self._values[key] = value
+        return value
+
+    @contextlib.contextmanager
+    def on_behalf_of(self, value: Value) -> Iterator[None]:
+        """Credit new ops to the TensorFlow node that made `value`, which they replace."""
+        outer, self.node = self.node, value.node
+        try:
+            yield
+        finally:
+            self.node = outer
+
+    def _operand(self, operand: Any, dtype: str | None) -> Value | None:
+        if operand is None or isinstance(operand, Value):
+            return operand
+        if isinstance(operand, Expr):
+            return self.shapes.tensor(operand, dtype or "int64")
+        return self.constant(operand, dtype if type(operand) in (bool, int, float) else None)
+
+    def _set_shape(self, value: Value, shape: Sequence[Dim | None]) -> None:
+        if len(shape) > MAX_RANK:
+            raise Unsupported(f"it needs a tensor of rank {len(shape)}; TensorRT allows {MAX_RANK}")
+        unknowns = self.shapes.unknowns
+        value.shape = tuple(
+            unknowns.atom("size", value, axis, natural=True) if dim is None else dim
+            for axis, dim in enumerate(shape)
+        )
+        unknowns.naturals.update(dim for dim in value.shape if isinstance(dim, Expr))
+
+    def _elementwise(self, op: str, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Value:
+        if op in onnx_ops.NUMPY and all(x.const is not None for x in inputs):
+            with np.errstate(all="ignore"):
+                return self.constant(onnx_ops.NUMPY[op](*(x.const for x in inputs)))
+        if op in _NEUTRAL and len(inputs) == 2:
+            for x, other in (inputs, inputs[::-1]):
+                if other.scalar() == _NEUTRAL[op] and other.rank <= x.rank:
+                    return x
+        dtype = "bool" if op in onnx_ops.PREDICATES else inputs[op == "Where"].dtype
+        if op == "Cast":
+            dtype = onnx_ops.type_name(attrs["to"])
+        return self.add(op, inputs, dims.broadcast(*(x.shape for x in inputs)), dtype, **attrs)
+
+
+_NEUTRAL = {"And": True, "Or": False, "Mul": 1}
+
+
+def _is_small(value: Value) -> bool:
+    size = dims.product(value.shape)
+    return value.is_static and isinstance(size, int) and size <= MAX_HOST_ELEMENTS

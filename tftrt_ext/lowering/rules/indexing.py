@@ -1,0 +1,147 @@
+"""Gathers, and masks made from indices."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+
+from tftrt_ext.lowering import arrays, dims, layout
+from tftrt_ext.lowering.arrays import where
+from tftrt_ext.lowering.builder import Builder
+from tftrt_ext.lowering.dims import Dim
+from tftrt_ext.lowering.registry import lowers
+from tftrt_ext.lowering.value import INTEGERS, Unsupported, Value, axis_of, ints_of, static
+
+
+def _guard(index: Value, size: Dim) -> tuple[Value, Value | None]:
+    """An index that is in range, and where the given one was, or None if it always is."""
+    if index.dtype not in INTEGERS:
+        raise Unsupported("the indices must be int32 or int64")
+    if size == 0:
+        raise Unsupported("the indexed axis is empty")
+    safe = arrays.clamp(index, 0, size - 1)
+    if safe.const is not None and (safe.const == index.const).all():
+        return index, None
+    return safe, arrays.equal(safe, index)
+
+
+def _zero_outside(y: Value, valid: Sequence[Value | None], trailing: int) -> Value:
+    masks = [mask for mask in valid if mask is not None]
+    if not masks:
+        return y
+    mask = functools.reduce(operator.and_, masks)
+    return where(layout.reshape(mask, (*mask.shape, *[1] * trailing)), y, 0)
+
+
+def _gather(x: Value, indices: Value, axis: int, batch_dims: int) -> Value:
+    batch_dims += indices.rank if batch_dims < 0 else 0
+    index, valid = _guard(indices, x.shape[axis])
+    trailing = x.rank - axis - 1
+    if not batch_dims:
+        return _zero_outside(arrays.take(x, index, axis), [valid], trailing)
+    # Merge the batch axes with the indexed one, and offset each batch entry's indices.
+    batch, between = x.shape[:batch_dims], range(batch_dims, axis)
+    moved = layout.transpose(x, [*range(batch_dims), axis, *between, *range(axis + 1, x.rank)])
+    count = dims.product(batch)
+    flat = layout.reshape(moved, [count * x.shape[axis], *moved.shape[batch_dims + 1 :]])
+    offsets = arrays.iota(x, count, index.dtype) * x.shape[axis]
+    index = index + layout.reshape(offsets, [*batch, *[1] * (index.rank - batch_dims)])
+    y = _zero_outside(arrays.take(flat, index, 0), [valid], flat.rank - 1)
+    rank, end = indices.rank, indices.rank + len(between)
+    order = [*range(batch_dims), *range(rank, end), *range(batch_dims, rank), *range(end, y.rank)]
+    return layout.transpose(y, order)
+
+
+@lowers("GatherV2")
+def gather_v2(graph: Builder, x: Value, indices: Value, axis: Value, *, batch_dims: int) -> Value:
+    """An index out of range gives zeros."""
+    return _gather(x, indices, axis_of(axis, x.rank), batch_dims)
+
+
+@lowers("Gather", "ResourceGather")
+def gather(
+    graph: Builder,
+    x: Value,
+    indices: Value,
+    *,
+    validate_indices: bool,
+    batch_dims: int = 0,
+    dtype: str | None = None,
+) -> Value:
+    """An index out of range gives zeros."""
+    return _gather(x, indices, batch_dims + (indices.rank if batch_dims < 0 else 0), batch_dims)
+
+
+@lowers("GatherNd", "ResourceGatherNd")
+def gather_nd(
+    graph: Builder,
+    x: Value,
+    indices: Value,
+    *,
+    bad_indices_policy: str = "",
+    dtype: str | None = None,
+) -> Value:
+    """An index out of range gives zeros, so `bad_indices_policy` must not be `ERROR`."""
+    if bad_indices_policy not in ("", "DEFAULT", "IGNORE"):
+        raise Unsupported("an engine cannot raise an error for an index out of range")
+    depth, last = static(indices.shape[-1], "the length of an index"), indices.rank - 1
+    if depth == 0:
+        return layout.expand(x, (*indices.shape[:-1], *x.shape))
+    offset, masks = None, []
+    for axis in range(depth):
+        column = layout.squeeze(arrays.window(indices, {last: (axis, 1)}), [last])
+        index, valid = _guard(column, x.shape[axis])
+        offset = index if offset is None else offset * x.shape[axis] + index
+        masks.append(valid)
+    assert offset is not None
+    flat = layout.reshape(x, [dims.product(x.shape[:depth]), *x.shape[depth:]])
+    return _zero_outside(arrays.take(flat, offset, 0), masks, x.rank - depth)
+
+
+@lowers("OneHot", typed_operand=2)
+def one_hot(
+    graph: Builder, indices: Value, depth: Value, on: Value, off: Value, *, axis: int
+) -> Value:
+    """An index out of range, negative ones included, gives `off_value` throughout."""
+    axis = axis_of(axis, indices.rank + 1)
+    indices = indices if indices.dtype in INTEGERS else arrays.cast(indices, "int32")
+    classes = arrays.iota(indices, graph.shapes.of(depth)[0], indices.dtype)
+    hot = arrays.equal(
+        layout.unsqueeze(indices, axis), arrays.along(classes, axis, indices.rank + 1)
+    )
+    return where(hot, on, off)
+
+
+@lowers("MatrixBandPart")
+def band_part(graph: Builder, x: Value, lower: Value, upper: Value) -> Value:
+    rows, columns = (arrays.iota(x, size) for size in x.shape[-2:])
+    below = layout.unsqueeze(rows, 1) - columns
+    for distance, limit in ((below, lower), (-below, upper)):
+        if limit.scalar() is None or limit.scalar() >= 0:
+            limit = arrays.cast(limit, "int32")
+            x = where((distance > limit) & (limit > -1), 0, x)
+    return x
+
+
+@lowers("Roll")
+def roll(graph: Builder, x: Value, shift: Value, axes: Value) -> Value:
+    for amount, axis in zip(graph.shapes.of(shift), ints_of(axes, "the axes"), strict=True):
+        axis = axis_of(axis, x.rank)
+        size = x.shape[axis]
+        tail = amount % dims.maximum(size, 1)
+        cuts = (size - tail, tail), (0, size - tail)
+        x = arrays.concat([arrays.window(x, {axis: cut}) for cut in cuts], axis)
+    return x
+
+
+@lowers("ReverseSequence")
+def reverse_sequence(
+    graph: Builder, x: Value, lengths: Value, *, seq_dim: int, batch_dim: int
+) -> Value:
+    first = [axis_of(batch_dim, x.rank), axis_of(seq_dim, x.rank)]
+    order = first + [axis for axis in range(x.rank) if axis not in first]
+    steps = arrays.iota(x, x.shape[first[1]], lengths.dtype)
+    mirrored = layout.unsqueeze(lengths, 1) - 1 - steps
+    y = _gather(layout.transpose(x, order), where(mirrored < 0, steps, mirrored), 1, 1)
+    return layout.transpose(y, layout.inverse(order))

@@ -1,0 +1,146 @@
+"""Reductions, scans and selections along an axis."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tftrt_ext.lowering import arrays, dims, layout
+from tftrt_ext.lowering.builder import Builder
+from tftrt_ext.lowering.emit import PORT
+from tftrt_ext.lowering.registry import lowers
+from tftrt_ext.lowering.shapes import truncate_divide
+from tftrt_ext.lowering.value import (
+    FLOATS,
+    INT32_MAX,
+    NUMBERS,
+    ORDERED,
+    Unsupported,
+    Value,
+    axis_of,
+    ints_of,
+)
+
+_MAX_K = 3840
+
+
+def _axes(x: Value, axes: Value) -> list[int]:
+    return sorted({axis_of(axis, x.rank) for axis in ints_of(axes, "the axes")})
+
+
+def _reduce(op: str, x: Value, axes: Sequence[int], keep_dims: bool, of_nothing: float) -> Value:
+    if any(x.shape[axis] == 0 for axis in axes):
+        shape = [1 if a in axes else n for a, n in enumerate(x.shape) if keep_dims or a not in axes]
+        return arrays.full(x, shape, of_nothing)
+    if x.items is not None and op in ("ReduceSum", "ReduceProd"):
+        function = np.sum if op == "ReduceSum" else np.prod
+        return x.graph.shapes.tensor(function(x.items, tuple(axes), keepdims=keep_dims), x.dtype)
+    return arrays.reduce(op, x, axes, keep_dims)
+
+
+def _in_float32(op: str, x: Value, axes: Sequence[int], keep_dims: bool, empty: float) -> Value:
+    """Half tensors accumulate in float32, as they do in TensorFlow."""
+    wide = arrays.cast(x, "float32") if x.dtype == "float16" else x
+    return arrays.cast(_reduce(op, wide, axes, keep_dims, empty), x.dtype)
+
+
+@lowers("Sum", dtypes=NUMBERS)
+def reduce_sum(graph: Builder, x: Value, axes: Value, *, keep_dims: bool) -> Value:
+    return _in_float32("ReduceSum", x, _axes(x, axes), keep_dims, 0)
+
+
+@lowers("Prod", dtypes=NUMBERS)
+def reduce_prod(graph: Builder, x: Value, axes: Value, *, keep_dims: bool) -> Value:
+    return _reduce("ReduceProd", x, _axes(x, axes), keep_dims, 1)
+
+
+@lowers("Mean", dtypes=NUMBERS)
+def reduce_mean(graph: Builder, x: Value, axes: Value, *, keep_dims: bool) -> Value:
+    """Integers round toward zero."""
+    if x.dtype in FLOATS:
+        return _reduce("ReduceMean", x, _axes(x, axes), keep_dims, math.nan)
+    count = graph.shapes.tensor(dims.product(x.shape[a] for a in _axes(x, axes)), x.dtype)
+    return truncate_divide(_reduce("ReduceSum", x, _axes(x, axes), keep_dims, 0), count)
+
+
+@lowers("Max", dtypes=NUMBERS)
+def reduce_max(graph: Builder, x: Value, axes: Value, *, keep_dims: bool) -> Value:
+    lowest = -math.inf if x.dtype in FLOATS else np.iinfo(x.dtype).min
+    return _reduce("ReduceMax", x, _axes(x, axes), keep_dims, lowest)
+
+
+@lowers("Min", dtypes=NUMBERS)
+def reduce_min(graph: Builder, x: Value, axes: Value, *, keep_dims: bool) -> Value:
+    highest = math.inf if x.dtype in FLOATS else np.iinfo(x.dtype).max
+    return _reduce("ReduceMin", x, _axes(x, axes), keep_dims, highest)
+
+
+def any_along(x: Value, axes: Sequence[int], keep_dims: bool = False) -> Value:
+    return _reduce("ReduceSum", arrays.cast(x, "int32"), axes, keep_dims, 0) > 0
+
+
+@lowers("Any", dtypes=["bool"])
+def reduce_any(graph: Builder, x: Value, axes: Value, *, keep_dims: bool) -> Value:
+    return any_along(x, _axes(x, axes), keep_dims)
+
+
+@lowers("All", dtypes=["bool"])
+def reduce_all(graph: Builder, x: Value, axes: Value, *, keep_dims: bool) -> Value:
+    return ~any_along(~x, _axes(x, axes), keep_dims)
+
+
+@lowers("L2Loss", dtypes=FLOATS)
+def l2_loss(graph: Builder, x: Value) -> Value:
+    return _in_float32("ReduceSum", x * x * 0.5, range(x.rank), False, 0)
+
+
+@lowers("EuclideanNorm", dtypes=FLOATS)
+def euclidean_norm(graph: Builder, x: Value, axes: Value, *, keep_dims: bool) -> Value:
+    return graph.op("Sqrt", _in_float32("ReduceSum", x * x, _axes(x, axes), keep_dims, 0))
+
+
+def _first_extreme(x: Value, dimension: Value, largest: bool, dtype: str) -> Value:
+    # TensorRT's ArgMax promises nothing about ties, and 8.6 compares integers as floats.
+    axis = axis_of(dimension, x.rank)
+    if x.shape[axis] == 0:
+        raise Unsupported("the axis is empty")
+    best = arrays.reduce("ReduceMax" if largest else "ReduceMin", x, [axis], keep_dims=True)
+    index = arrays.along(arrays.iota(x, x.shape[axis]), axis, x.rank)
+    candidates = arrays.where(x < best if largest else x > best, INT32_MAX, index)
+    return arrays.cast(arrays.reduce("ReduceMin", candidates, [axis]), dtype)
+
+
+@lowers("ArgMax", dtypes=ORDERED)
+def arg_max(graph: Builder, x: Value, dimension: Value, *, output_type: str) -> Value:
+    """The first index wins a tie."""
+    return _first_extreme(x, dimension, True, output_type)
+
+
+@lowers("ArgMin", dtypes=ORDERED)
+def arg_min(graph: Builder, x: Value, dimension: Value, *, output_type: str) -> Value:
+    """The first index wins a tie."""
+    return _first_extreme(x, dimension, False, output_type)
+
+
+@lowers("TopKV2", dtypes=FLOATS)
+def top_k(
+    graph: Builder, x: Value, k: Value, *, sorted: bool, index_type: str = "int32"
+) -> tuple[Value, Value]:
+    """`k` must be a constant, from 1 to 3840. The result is always sorted."""
+    (count,) = ints_of(k, "k")
+    if not 1 <= count <= _MAX_K:
+        raise Unsupported(f"TensorRT needs k from 1 to {_MAX_K}, not {count}")
+    shape = (*x.shape[:-1], count)
+    values = graph.add("TopK", [x, graph.constant([count], "int64")], shape, axis=x.rank - 1)
+    return values, arrays.cast(graph.add(PORT, [values], shape, "int64"), index_type)
+
+
+@lowers("Cumsum", dtypes=NUMBERS)
+def cumsum(graph: Builder, x: Value, axis: Value, *, exclusive: bool, reverse: bool) -> Value:
+    source, perm = layout.stored(x)
+    inner = graph.constant(perm[axis_of(axis, x.rank)], "int32")
+    attrs = {"exclusive": int(exclusive), "reverse": int(reverse)}
+    total = graph.add("CumSum", [source, inner], source.shape, **attrs)
+    return layout.transpose(total, perm)

@@ -1,0 +1,71 @@
+"""Image resizing, in each of TensorFlow's three coordinate conventions."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tftrt_ext.lowering import arrays, dims
+from tftrt_ext.lowering.builder import Builder
+from tftrt_ext.lowering.dims import Dim
+from tftrt_ext.lowering.folding import ancestors
+from tftrt_ext.lowering.registry import lowers
+from tftrt_ext.lowering.rules.windows import Format
+from tftrt_ext.lowering.value import FLOATS, ORDERED, Value
+
+_NHWC = Format.named("NHWC")
+
+
+@lowers("ResizeBilinear", dtypes=ORDERED)
+def resize_bilinear(
+    graph: Builder, x: Value, size: Value, *, align_corners: bool, half_pixel_centers: bool
+) -> Value:
+    source = _NHWC.enter(arrays.cast(x, "float32"))
+    shape = (*source.shape[:2], *graph.shapes.of(size))
+    if shape == source.shape:
+        return _NHWC.leave(source)
+    mode = (
+        "half_pixel" if half_pixel_centers else "align_corners" if align_corners else "asymmetric"
+    )
+    inputs = [source, None, None, graph.shapes.tensor(shape)]
+    resized = graph.add("Resize", inputs, shape, mode="linear", coordinate_transformation_mode=mode)
+    return _NHWC.leave(resized)
+
+
+@lowers("ResizeNearestNeighbor", dtypes=ORDERED)
+def resize_nearest(
+    graph: Builder, x: Value, size: Value, *, align_corners: bool, half_pixel_centers: bool
+) -> Value:
+    """Picks the pixels that TensorFlow's float32 arithmetic picks, also at ties."""
+    source, sizes = _NHWC.enter(x), graph.shapes.of(size)
+    # For these factors, TensorFlow's rounding errors never reach another pixel.
+    exact = range(1, 17) if half_pixel_centers else (1, 2, 4, 8, 16)
+    factors = [
+        next((factor for factor in exact if old * factor == new), 0)
+        for old, new in zip(source.shape[2:], sizes, strict=True)
+    ]
+    if x.dtype in FLOATS and not align_corners and all(factors):
+        return _NHWC.leave(arrays.repeat(source, [1, 1, *factors]))
+    for axis, new in enumerate(sizes, 2):
+        index = _nearest(source, source.shape[axis], new, align_corners, half_pixel_centers)
+        source = arrays.take(source, index, axis)
+    return _NHWC.leave(source)
+
+
+def _nearest(like: Value, old: Dim, new: Dim, align_corners: bool, half_pixel: bool) -> Value:
+    graph = like.graph
+    ratio = (old - 1, dims.maximum(new - 1, 1)) if align_corners else (old, new)
+    above, below = (graph.shapes.tensor(size, "float32") for size in ratio)
+    scale = above / below
+    if above.const is not None and below.const is not None:
+        scale = graph.constant(above.const / below.const)
+    position = arrays.iota(like, new, "float32")
+    position = (position + 0.5 if half_pixel else position) * scale
+    # Positions are not negative, so a cast rounds down. floor(p + 1/2) = (floor(2 p) + 1) // 2.
+    if align_corners:
+        twice = arrays.cast(position * 2, "int32") + 1
+        index = twice / 2 if twice.const is None else graph.constant(np.int32(twice.const // 2))
+    else:
+        index = arrays.cast(position, "int32")
+    for value in ancestors([index], stop="Shape"):
+        value.float32_only = True
+    return graph.op("Min", index, old - 1)

@@ -1,0 +1,90 @@
+"""Slices and splits."""
+
+from __future__ import annotations
+
+from tftrt_ext.lowering import arrays, dims, layout
+from tftrt_ext.lowering.builder import Builder
+from tftrt_ext.lowering.dims import Dim
+from tftrt_ext.lowering.registry import lowers
+from tftrt_ext.lowering.value import Unsupported, Value, axis_of, ints_of
+
+
+@lowers("StridedSlice")
+def strided_slice(
+    graph: Builder,
+    x: Value,
+    begin: Value,
+    end: Value,
+    strides: Value,
+    *,
+    begin_mask: int,
+    end_mask: int,
+    ellipsis_mask: int,
+    new_axis_mask: int,
+    shrink_axis_mask: int,
+) -> Value:
+    """Every mask. The strides must be constant."""
+    steps = ints_of(strides, "the strides")
+    if 0 in steps:
+        raise Unsupported("a stride is 0")
+    starts, ends = graph.shapes.of(begin), graph.shapes.of(end)
+    named = sum(not (ellipsis_mask | new_axis_mask) >> i & 1 for i in range(len(steps)))
+    cuts: dict[int, tuple[Dim | None, Dim | None, int]] = {}
+    picks: dict[int, tuple[Dim, Dim]] = {}
+    kept: list[int | None] = []  # The axes of the result, with None for a new one.
+    axis = 0
+    for i, (start, stop, step) in enumerate(zip(starts, ends, steps, strict=True)):
+        if ellipsis_mask >> i & 1:
+            kept += range(axis, axis + x.rank - named)
+            axis += x.rank - named
+        elif new_axis_mask >> i & 1:
+            kept.append(None)
+        else:
+            if shrink_axis_mask >> i & 1:
+                picks[axis] = (arrays.from_front(start, x.shape[axis]), 1)
+            else:
+                open_start, open_end = begin_mask >> i & 1, end_mask >> i & 1
+                cuts[axis] = (None if open_start else start, None if open_end else stop, step)
+                kept.append(axis)
+            axis += 1
+    y = arrays.subscript(arrays.window(x, picks), cuts)
+    return layout.reshape(
+        y, [1 if a is None else y.shape[a] for a in (*kept, *range(axis, x.rank))]
+    )
+
+
+def _or_rest(size: Dim, rest: Dim) -> Dim:
+    """The size, or the rest if the size is -1."""
+    return size if dims.is_natural(size) else size - dims.minimum(size, 0) * (rest + 1)
+
+
+@lowers("Slice")
+def slice_of(graph: Builder, x: Value, begin: Value, size: Value) -> Value:
+    bounds = enumerate(zip(graph.shapes.of(begin), graph.shapes.of(size), strict=True))
+    return arrays.window(
+        x, {a: (start, _or_rest(n, x.shape[a] - start)) for a, (start, n) in bounds}
+    )
+
+
+def _split(x: Value, axis: int, sizes: list[Dim]) -> list[Value]:
+    return [arrays.window(x, {axis: (sum(sizes[:i]), size)}) for i, size in enumerate(sizes)]
+
+
+@lowers("Split", typed_operand=1)
+def split(graph: Builder, dimension: Value, x: Value, *, num_split: int) -> list[Value]:
+    axis = axis_of(dimension, x.rank)
+    return _split(x, axis, [x.shape[axis] // num_split] * num_split)
+
+
+@lowers("SplitV")
+def split_v(
+    graph: Builder, x: Value, sizes: Value, dimension: Value, *, num_split: int
+) -> list[Value]:
+    axis, given = axis_of(dimension, x.rank), graph.shapes.of(sizes)
+    return _split(x, axis, [_or_rest(size, x.shape[axis] - sum(given) - 1) for size in given])
+
+
+@lowers("Unpack")
+def unpack(graph: Builder, x: Value, *, num: int, axis: int) -> list[Value]:
+    axis = axis_of(axis, x.rank)
+    return [layout.squeeze(part, [axis]) for part in _split(x, axis, [1] * num)]

@@ -1,0 +1,121 @@
+"""Apply the rules to nodes, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from tftrt_ext.graph import Graph, Node, Ref, TensorSpec
+from tftrt_ext.lowering import arrays, fusion, layout
+from tftrt_ext.lowering.builder import Builder
+from tftrt_ext.lowering.narrowing import Narrowing
+from tftrt_ext.lowering.registry import CONSTANT_OPS, NOT_LOWERED, RULES, Rule
+from tftrt_ext.lowering.value import ANY, Unsupported, Value
+
+
+class Walk:
+    """The values of some nodes. What they read from elsewhere, or from a refused node, is an input.
+
+    TensorRT has uint8 only at an engine's boundary, so a uint8 tensor is held as float32.
+    """
+
+    def __init__(self, graph: Graph, names: Iterable[str]) -> None:
+        self.graph = graph
+        self.builder = Builder()
+        self.inputs: dict[Ref, Value] = {}
+        self.reasons: dict[str, str] = {}
+        self.narrowing = Narrowing(graph)
+        self._values: dict[Ref, Value] = {}
+        for name in names:
+            node = self.builder.node = graph.nodes[name]
+            try:
+                self._lower(node)
+            except Unsupported as reason:
+                self.reasons[name] = str(reason)
+
+    def value(self, ref: Ref) -> Value:
+        if ref not in self._values:
+            if ref in self.graph.constants:
+                value = self.builder.constant(self.graph.constants[ref])
+                value.name = value.name or str(ref)
+            else:
+                spec = self.graph.spec(ref)
+                if spec.shape is None:
+                    raise Unsupported(f"the rank of its input {ref} is unknown")
+                value = self.inputs[ref] = self.builder.input(str(ref), spec.dtype, spec.shape)
+            self._values[ref] = arrays.cast(value, _carrier(value.dtype))
+        return self._values[ref]
+
+    def _dtype(self, ref: Ref) -> str:
+        constant = self.graph.constants.get(ref)
+        dtype = self.graph.spec(ref).dtype
+        if constant is not None and dtype == "resource":
+            return "string" if constant.dtype == object else constant.dtype.name
+        return dtype
+
+    def _rule(self, node: Node) -> Rule:
+        rule = RULES.get(node.op)
+        if rule is None:
+            if node.op in CONSTANT_OPS:
+                raise Unsupported("its value is not fixed at conversion")
+            raise Unsupported(NOT_LOWERED.get(node.op, f"there is no rule for {node.op}"))
+        for dtype in (*map(self._dtype, node.inputs), *(spec.dtype for spec in node.outputs)):
+            if dtype == "resource":
+                raise Unsupported("it uses a resource whose value is not fixed at conversion")
+            if dtype not in ANY:
+                raise Unsupported(f"an engine cannot hold {dtype} tensors")
+        for typed in list(node.operands.values())[rule.typed_operand :][:1]:
+            for dtype in map(self._dtype, [typed] if isinstance(typed, Ref) else typed):
+                if dtype not in rule.dtypes:
+                    raise Unsupported(f"{node.op} takes {', '.join(rule.dtypes)}, but not {dtype}")
+        return rule
+
+    def _lower(self, node: Node) -> None:
+        rule = self._rule(node)
+        keywords = rule.keywords(node.attrs)
+        operands = [
+            self.value(refs) if isinstance(refs, Ref) else [self.value(ref) for ref in refs]
+            for refs in node.operands.values()
+        ]
+        self.builder.shapes.read.clear()
+        returned = rule.function(self.builder, *operands, **keywords)
+        results = list(returned) if isinstance(returned, Sequence) else [returned]
+        if len(results) != len(node.outputs) or not all(isinstance(x, Value) for x in results):
+            raise Unsupported(
+                f"its rule must return {len(node.outputs)} value(s), not {returned!r}"
+            )
+        results = [
+            _conform(fusion.recognise(x), spec)
+            for x, spec in zip(results, node.outputs, strict=True)
+        ]
+        self.narrowing.note(node, rule, [self.value(ref) for ref in node.inputs], results)
+        for port, result in enumerate(results):
+            ref = Ref(node.name, port)
+            self._values[ref] = result
+            for value in (layout.stored(result)[0], result):
+                value.name = value.name or str(ref)
+
+
+def _carrier(dtype: str) -> str:
+    return "float32" if dtype == "uint8" else dtype
+
+
+def _conform(value: Value, spec: TensorSpec) -> Value:
+    """Check a result against TensorFlow's, and take over the sizes that only TensorFlow knows."""
+    expected = value.static_shape if spec.shape is None else spec.shape
+    if (
+        value.dtype != _carrier(spec.dtype)
+        or value.rank != len(expected)
+        or any(
+            None not in p and p[0] != p[1] for p in zip(value.static_shape, expected, strict=True)
+        )
+    ):
+        raise Unsupported(
+            f"its rule gives {value.dtype}{list(value.static_shape)}, "
+            f"where TensorFlow has {spec.dtype}{list(expected)}"
+        )
+    shape = [dim if size is None else size for dim, size in zip(value.shape, expected, strict=True)]
+    if tuple(shape) == value.shape:
+        return value
+    source, perm = layout.stored(value)
+    pinned = layout.pinned_reshape(source, layout.permute(shape, layout.inverse(perm)))
+    return layout.transpose(pinned, perm)
