@@ -1,0 +1,123 @@
+"""Our calibration cache, and TensorRT's."""
+
+import io
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from tests.calibration import nets
+from tests.calibration.nets import batches, calibrate, residual_net, scales
+from tftrt_ext import calibration
+from tftrt_ext.errors import InputError, TftrtWarning
+
+DATA = batches(2, 3, 16, 16) + batches(1, 3, 8, 24, count=2)
+
+
+@pytest.fixture
+def path(tmp_path):
+    path = tmp_path / "ranges é.json"
+    calibrate(residual_net(), DATA, cache=path)
+    return path
+
+
+def test_a_second_build_needs_no_data_and_gives_the_same_graphs(path):
+    path.chmod(0o444)
+    settings = calibration.Settings("INT8", cache=path)
+    assert not calibration.needs_data([residual_net()], settings)
+    assert calibration.cached_shapes([residual_net("renamed")], settings) == {
+        "renamed": {((2, 3, 16, 16),): 4, ((1, 3, 8, 24),): 2}
+    }
+    first, second = calibrate(residual_net(), DATA), calibrate(residual_net(), None, cache=path)
+    for form in ("weak", "strong"):
+        assert ir.to_proto(first.forms[form].model) == ir.to_proto(second.forms[form].model)
+
+
+def test_the_cache_serves_any_algorithm(path):
+    cached = calibrate(residual_net(), None, cache=path, algorithm="entropy")
+    assert (
+        cached.notes["ranges"]
+        == calibrate(residual_net(), DATA, algorithm="entropy").notes["ranges"]
+    )
+
+
+@pytest.mark.parametrize("kind", [io.BytesIO, io.StringIO])
+def test_a_file_object_is_read_afresh_by_each_build(kind):
+    file = kind()
+    expected = calibrate(residual_net(), DATA, cache=file).notes["ranges"]
+    for _ in range(2):
+        assert calibrate(residual_net(), None, cache=file).notes["ranges"] == expected
+    file.truncate(0)
+    with pytest.raises(InputError, match="INT8 needs data"):
+        calibrate(residual_net(), None, cache=file)
+
+
+def test_a_cache_that_cannot_be_written_is_a_warning(tmp_path):
+    (tmp_path / "empty").touch()
+    with open(tmp_path / "empty", "rb") as file, pytest.warns(TftrtWarning, match="not be written"):
+        assert calibrate(residual_net(), DATA, cache=file).precision == "INT8"
+
+
+def test_other_weights_are_refused(path):
+    with pytest.raises(InputError, match=r"ranges é\.json' was made for another graph"):
+        calibrate(residual_net(seed=1), DATA, cache=path)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda good: good[: len(good) // 2],
+        lambda good: good[:10],
+        lambda good: good.replace(b"[2, 3, 16, 16]", b"[3, 3, 16, 16]"),
+        lambda good: good.replace(b'"version": 1', b'"version": 2'),
+        lambda good: b"\x89PNG\xff",
+        lambda good: b"{}",
+        lambda good: b"TRT-8601-EntropyCalibration2\nx: 3c01",
+        lambda good: b"TRT-8601-EntropyCalibration2\nx: 7fc00000\n",
+        lambda good: b"TRT-8601-EntropyCalibration2\nstranger: 3c010a14\n",
+    ],
+)
+def test_a_damaged_or_foreign_cache_is_refused_by_name_and_kept(path, damage):
+    content = damage(path.read_bytes())
+    path.write_bytes(content)
+    with pytest.raises(InputError, match=r"ranges é\.json'"):
+        calibrate(residual_net(), DATA, cache=path)
+    assert path.read_bytes() == content
+
+
+def test_merged_runs_equal_one_run(tmp_path):
+    parts = [tmp_path / "a", tmp_path / "b"]
+    for part, data in zip(parts, (DATA[:3], DATA[3:]), strict=True):
+        calibrate(residual_net(), data, cache=part)
+    calibration.merge_calibration_caches(parts, tmp_path / "all")
+    merged = calibrate(residual_net(), None, cache=tmp_path / "all")
+    whole = calibrate(residual_net(), DATA)
+    assert merged.notes["ranges"] == whole.notes["ranges"]
+    np.testing.assert_allclose(*(nets.run(s, "weak", DATA[0]) for s in (merged, whole)), atol=1e-3)
+
+    calibrate(residual_net(seed=1), DATA, cache=tmp_path / "other")
+    with pytest.raises(InputError, match="other' was made for another graph"):
+        calibration.merge_calibration_caches([*parts, tmp_path / "other"], tmp_path / "all")
+    with pytest.raises(InputError, match="absent' is missing"):
+        calibration.merge_calibration_caches([tmp_path / "absent"], tmp_path / "all")
+
+
+def test_tensorrt_format_round_trip(path):
+    text = io.StringIO()
+    calibration.write_tensorrt_calibration_cache(path, text)
+    assert text.getvalue().startswith("TRT-8600-EntropyCalibration2\n")
+    settings = calibration.Settings("INT8", cache=text)
+    assert calibration.cached_shapes([residual_net()], settings) is None
+    ours, theirs = (scales(calibrate(residual_net(), None, cache=file)) for file in (path, text))
+    for use, scale in ours.items():
+        np.testing.assert_allclose(theirs[use], scale, rtol=1e-6)
+
+
+def test_tensorrt_format_is_matched_by_name():
+    net = nets.Net([None, 32])
+    y = net.dense(net.dense("x", 32, 32, name="scope/a: b:0"), 32, 32, name="second")
+    text = io.BytesIO(b"TRT-8601-MinMaxCalibration\r\nscope/a: b: 3d000000\r\nunused: 0\r\n")
+    with pytest.warns(TftrtWarning, match="does not name their inputs"):
+        segment = calibrate(net.segment(y), None, cache=text)
+    assert nets.quantized(segment) == ["second"]
+    assert scales(segment)["second", 0] == 2**-5
