@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import collections
+import json
+import threading
+import weakref
 from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
+from tftrt_ext.backends.interface import BackendError, Spec, Tensor, items, view
 from tftrt_ext.bundle import weights
+
+# A plan is this line and the graph. The weights stay in the bundle.
+_PLAN_START = b"tftrt_ext onnxruntime plan 1\n"
 
 
 def session(model: ir.Model) -> onnxruntime.InferenceSession:
@@ -34,7 +42,14 @@ class _Session(onnxruntime.InferenceSession):
         if arrays:
             options.add_external_initializers(list(arrays), self._values)
         model = weights.declare(graph, arrays).SerializeToString()
-        super().__init__(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
+        super().__init__(
+            model,
+            options,
+            providers=["CPUExecutionProvider"],
+            enable_fallback=False,
+            # These drop an activation before a QuantizeLinear, which is wrong for FP8.
+            disabled_optimizers=["ReluQuantRewrite", "ClipQuantRewrite"],
+        )
 
 
 def _value(array: np.ndarray) -> onnxruntime.OrtValue:
@@ -43,3 +58,81 @@ def _value(array: np.ndarray) -> onnxruntime.OrtValue:
     return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(
         array.view(f"u{array.itemsize}"), ir.DataType.from_numpy(array.dtype).value
     )
+
+
+class OnnxRuntime:
+    name = "onnxruntime"
+    version = onnxruntime.__version__
+    on_gpu = False
+    strongly_typed = False  # It has few FP16 kernels on the CPU, so it takes the FP32 form.
+    has_int64 = True
+    portable_plans = True
+    runs_to_learn_shapes = True
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._sessions: weakref.WeakValueDictionary[object, _Session] = (
+            weakref.WeakValueDictionary()
+        )
+        self._accepted: collections.deque[bytes] = collections.deque(maxlen=64)
+
+    def build(self, spec: Spec) -> bytes:
+        graph = view(spec.graph, spec.graph_size).tobytes()
+        # Making a session is the only check there is. One is enough for all of the profiles.
+        with self._lock:
+            if not spec.will_load and spec.key not in self._accepted:
+                self._session(spec, graph)
+                self._accepted.append(spec.key)
+        return _PLAN_START + graph
+
+    def load(self, spec: Spec, plan: np.ndarray) -> _Engine:
+        start, graph = plan[: len(_PLAN_START)].tobytes(), plan[len(_PLAN_START) :].tobytes()
+        if start != _PLAN_START:
+            raise BackendError("it is not a plan of the ONNX Runtime backend")
+        with self._lock:
+            shared = self._session(spec, graph)
+        return _Engine(shared, [output.name for output in items(spec.outputs, spec.output_count)])
+
+    def _session(self, spec: Spec, graph: bytes) -> _Session:
+        """A session takes any shape, so a segment's engines share one."""
+        tensors = items(spec.weights, spec.weight_count)
+        # The address tells two mappings of the same content apart. Each may go without the other.
+        identity = spec.key, tensors[0].data if tensors else None
+        found = self._sessions.get(identity)
+        if found is None:
+            found = _Session(graph, {tensor.name: tensor.array() for tensor in tensors})
+            self._sessions[identity] = found
+        return found
+
+
+class _Engine:
+    def __init__(self, shared: _Session, output_names: list[str]) -> None:
+        self.session = shared
+        self.output_names = output_names
+
+    def create_context(self) -> _Context:
+        return _Context(self)
+
+    def inspect(self) -> str:
+        inputs = [value.name for value in self.session.get_inputs()]
+        return json.dumps({"Layers": [], "Bindings": inputs + self.output_names})
+
+
+class _Context:
+    def __init__(self, engine: _Engine) -> None:
+        self._engine = engine
+        self._results: list[np.ndarray] = []
+
+    def reshape(self, inputs: list[Tensor], outputs: list[Tensor]) -> int:
+        feeds = {tensor.name: tensor.array() for tensor in inputs}
+        self._results = self._engine.session.run(self._engine.output_names, feeds)
+        for tensor, result in zip(outputs, self._results, strict=True):
+            tensor.set_shape(result.shape)
+        return 0
+
+    def enqueue(
+        self, inputs: list[Tensor], outputs: list[Tensor], scratch: int, size: int, stream: int
+    ) -> None:
+        results, self._results = self._results, []
+        for tensor, result in zip(outputs, results, strict=True):
+            np.copyto(tensor.array(), result, casting="no")

@@ -1,0 +1,19 @@
+// The one thread on which engines are built while the original ops answer.
+
+#ifndef TFTRT_EXT_OPS_CORE_BACKGROUND_H_
+#define TFTRT_EXT_OPS_CORE_BACKGROUND_H_
+
+#include <functional>
+#include <memory>
+
+namespace tftrt_ext {
+
+// By default, only where there is no Python.
+bool BuildsInBackground();
+
+// Jobs run in order. One whose owner is gone is dropped; otherwise the owner lives until it ends.
+void RunInBackground(std::weak_ptr<void> owner, std::function<void()> job);
+
+}  // namespace tftrt_ext
+
+#endif  // TFTRT_EXT_OPS_CORE_BACKGROUND_H_

@@ -1,0 +1,52 @@
+// A backend's execution context, with the tensors that it is bound to.
+
+#ifndef TFTRT_EXT_OPS_CORE_CONTEXT_H_
+#define TFTRT_EXT_OPS_CORE_CONTEXT_H_
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "tftrt_ext/ops/core/backend.h"
+#include "tftrt_ext/ops/core/profile.h"
+
+namespace tftrt_ext {
+
+// Serves one request at a time.
+class Context {
+ public:
+  // The tensors give the types and places that the engine wants.
+  static std::unique_ptr<Context> Create(const Backend& backend, void* engine,
+                                         const std::vector<TftrtTensor>& inputs,
+                                         const std::vector<TftrtTensor>& outputs,
+                                         std::string* error);
+  Context(const Context&) = delete;
+  ~Context();
+
+  bool HasShapes(const Shapes& shapes) const { return shaped_ && shapes_ == shapes; }
+  // Sets the outputs' dimensions and `scratch_size` from the inputs, which have these shapes.
+  bool Reshape(const Shapes& shapes, std::string* error);
+  bool Enqueue(const std::vector<TftrtTensor>& to, void* scratch, void* stream, std::string* error);
+
+  // The caller sets `data`, and copies the inputs' dimensions into place.
+  std::vector<TftrtTensor> inputs, outputs;
+  int64_t scratch_size = 0;
+
+  // Room for the caller, kept from one request to the next.
+  std::vector<std::vector<char>> host_inputs, host_outputs;
+  std::vector<TftrtTensor> bound_outputs;
+  std::vector<void*> results;
+
+ private:
+  Context(const Backend& backend, void* handle) : backend_(backend), handle_(handle) {}
+
+  const Backend backend_;
+  void* const handle_;
+  std::vector<std::vector<int64_t>> dims_;
+  Shapes shapes_;
+  bool shaped_ = false;
+};
+
+}  // namespace tftrt_ext
+
+#endif  // TFTRT_EXT_OPS_CORE_CONTEXT_H_

@@ -1,0 +1,77 @@
+#include "tftrt_ext/ops/core/counters.h"
+
+#include <iterator>
+#include <mutex>
+#include <unordered_map>
+
+namespace tftrt_ext {
+namespace {
+
+constexpr struct {
+  const char* name;
+  const char* explanation;
+} kReasons[] = {
+    {"none", ""},
+    {"no_backend", "no backend can run on this device"},
+    {"shape_mismatch", "an input's rank or a fixed dimension is not what the model declares"},
+    {"empty_input", "an input has no elements"},
+    {"no_profile",
+     "no profile covers these shapes; give build() such shapes, or set allow_build_at_runtime"},
+    {"cache_full",
+     "no profile covers these shapes, and the engine cache is full; give build() such shapes, or "
+     "raise maximum_cached_engines"},
+    {"building", "its engine is being built in the background"},
+    {"build_failed", "its engine could not be built"},
+    {"needs_int64", "it needs 64-bit integers, which came with TensorRT 10"},
+    {"int64_out_of_range",
+     "an int64 input does not fit in 32 bits; 64-bit integers came with TensorRT 10"},
+    {"inputs_rejected", "the engine refused these inputs"},
+    {"out_of_memory", "the device is out of memory"},
+    {"run_failed", "the engine failed to run"},
+    {"bundle_changed", "its weights are no longer what was loaded"},
+};
+static_assert(std::size(kReasons) == kReasonCount);
+
+struct Table {
+  std::mutex mutex;
+  std::unordered_map<std::string, Counters> by_name;
+  std::vector<const Counters*> in_order;
+};
+
+Table& TheTable() {
+  static Table* const table = new Table;
+  return *table;
+}
+
+}  // namespace
+
+const char* NameOf(Reason reason) { return kReasons[static_cast<size_t>(reason)].name; }
+
+const char* ExplanationOf(Reason reason) {
+  return kReasons[static_cast<size_t>(reason)].explanation;
+}
+
+Counters& Counters::Of(const std::string& node) {
+  Table& table = TheTable();
+  std::lock_guard lock(table.mutex);
+  const auto [entry, is_new] = table.by_name.try_emplace(node);
+  if (is_new) {
+    entry->second.node = node;
+    table.in_order.push_back(&entry->second);
+  }
+  return entry->second;
+}
+
+std::vector<const Counters*> Counters::All() {
+  Table& table = TheTable();
+  std::lock_guard lock(table.mutex);
+  return table.in_order;
+}
+
+int64_t Counters::FallbackRuns() const {
+  int64_t total = 0;
+  for (const auto& count : fallbacks) total += count;
+  return total;
+}
+
+}  // namespace tftrt_ext

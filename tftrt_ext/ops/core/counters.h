@@ -1,0 +1,55 @@
+// What stats() and the monitoring metrics report. Counters last as long as the process.
+
+#ifndef TFTRT_EXT_OPS_CORE_COUNTERS_H_
+#define TFTRT_EXT_OPS_CORE_COUNTERS_H_
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace tftrt_ext {
+
+// Why a request was not answered by an engine.
+enum class Reason {
+  kNone,
+  kNoBackend,
+  kShapeMismatch,
+  kEmptyInput,
+  kNoProfile,
+  kCacheFull,
+  kBuilding,
+  kBuildFailed,
+  kNeedsInt64,
+  kInt64OutOfRange,
+  kInputsRejected,
+  kOutOfMemory,
+  kRunFailed,
+  kBundleChanged,
+};
+constexpr size_t kReasonCount = static_cast<size_t>(Reason::kBundleChanged) + 1;
+
+const char* NameOf(Reason reason);
+const char* ExplanationOf(Reason reason);
+
+struct Counters {
+  // The same object for the same name.
+  static Counters& Of(const std::string& node);
+  // In the order in which they were first asked for.
+  static std::vector<const Counters*> All();
+
+  int64_t FallbackRuns() const;
+
+  std::string node;
+  std::atomic<const char*> backend{""};
+  std::atomic<int64_t> engine_runs{0};
+  std::atomic<int64_t> engines_built{0};
+  std::atomic<int64_t> engines_loaded{0};
+  std::atomic<int64_t> build_failures{0};
+  std::array<std::atomic<int64_t>, kReasonCount> fallbacks{};
+};
+
+}  // namespace tftrt_ext
+
+#endif  // TFTRT_EXT_OPS_CORE_COUNTERS_H_

@@ -1,0 +1,67 @@
+#include "tftrt_ext/ops/core/disk_cache.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdio>
+#include <filesystem>
+#include <fstream>
+#include <random>
+#include <system_error>
+
+#include "tftrt_ext/ops/core/checksum.h"
+#include "tftrt_ext/ops/core/support.h"
+
+namespace tftrt_ext {
+namespace {
+
+constexpr size_t kHeaderSize = 12;
+
+std::string Header(std::string_view content) {
+  const uint32_t crc = Crc32(content);
+  return std::string("TFTRTCC1").append(reinterpret_cast<const char*>(&crc), sizeof(crc));
+}
+
+bool WriteNewFile(const std::string& path, std::string_view content) {
+  FILE* file = std::fopen(path.c_str(), "wbxe");
+  if (!file) return false;
+  const bool written = std::fwrite(Header(content).data(), kHeaderSize, 1, file) == 1 &&
+                       std::fwrite(content.data(), 1, content.size(), file) == content.size() &&
+                       std::fflush(file) == 0 && fsync(fileno(file)) == 0;
+  return std::fclose(file) == 0 && written;
+}
+
+}  // namespace
+
+std::string CachePath(const std::string& identity, const char* extension) {
+  const std::string folder = EnvString("TFTRT_EXT_CACHE_DIR");
+  return folder.empty() ? "" : Concat(folder, "/", Hex(Sha256(identity)), extension);
+}
+
+std::optional<std::string> ReadCacheFile(const std::string& path) {
+  std::error_code error;
+  const uintmax_t size = std::filesystem::file_size(path, error);
+  if (error) return std::nullopt;
+  std::ifstream file(path, std::ios::binary);
+  std::string header(kHeaderSize, '\0');
+  std::string content(size < kHeaderSize ? 0 : size - kHeaderSize, '\0');
+  file.read(header.data(), header.size()).read(content.data(), content.size());
+  if (file && header == Header(content)) return content;
+  Warn(Concat("the cache file ", path, " is damaged or unreadable, and will be made again"));
+  return std::nullopt;
+}
+
+void WriteCacheFile(const std::string& path, std::string_view content) {
+  if (path.empty()) return;
+  std::error_code ignored;
+  std::filesystem::create_directories(std::filesystem::path(path).parent_path(), ignored);
+  // Replicas in containers can have the same process id.
+  std::random_device random;
+  const std::string partial = Concat(path, ".", std::hex, random(), random(), ".partial");
+  if (WriteNewFile(partial, content) && std::rename(partial.c_str(), path.c_str()) == 0) return;
+  const std::string why = std::generic_category().message(errno);
+  std::remove(partial.c_str());
+  Warn(Concat("cannot write the cache file ", path, ": ", why));
+}
+
+}  // namespace tftrt_ext

@@ -1,0 +1,157 @@
+#include "tftrt_ext/ops/core/engine.h"
+
+#include <algorithm>
+
+#include "tftrt_ext/ops/core/staging.h"
+
+namespace tftrt_ext {
+namespace {
+
+constexpr int kRunsBeforeCapture = 3;
+
+// The only conversion at an engine's boundary is between int64 and int32.
+bool TypesAgree(const std::vector<Binding>& bindings, const std::vector<TftrtTensor>& tensors,
+                std::string* error) {
+  for (size_t i = 0; i < bindings.size(); ++i) {
+    const int32_t declared = bindings[i].dtype, actual = tensors[i].dtype;
+    if (declared != actual && !(declared == kInt64 && actual == kInt32)) {
+      *error = Concat("the engine has ONNX type ", actual, " for ", bindings[i].name, ", not ",
+                      declared);
+      return false;
+    }
+  }
+  return true;
+}
+
+bool IsBuildInProgress() { return !std::unique_lock(DeviceWideWork(), std::try_to_lock); }
+
+}  // namespace
+
+// Portable plans get their best kernels as they run. A graph would keep the first, slow ones.
+Engine::Engine(const Recipe& recipe)
+    : recipe_(recipe),
+      may_capture_(recipe.device.is_gpu() && recipe.backend->on_gpu &&
+                   !recipe.backend->portable_plans && EnvFlag("TFTRT_EXT_CUDA_GRAPHS", true)) {}
+
+std::shared_ptr<Engine> Engine::Load(const Recipe& recipe, std::string_view plan,
+                                     std::string* error) {
+  std::shared_ptr<Engine> engine(new Engine(recipe));
+  engine->handle_ = recipe.Load(plan, &engine->inputs_, &engine->outputs_, error);
+  if (!engine->handle_ || !TypesAgree(recipe.segment.inputs, engine->inputs_, error) ||
+      !TypesAgree(recipe.segment.outputs, engine->outputs_, error)) {
+    return nullptr;
+  }
+  Device::Scope scope(recipe.device);
+  engine->pool_.push_back(engine->NewContext(error));
+  return engine->pool_.back() ? engine : nullptr;
+}
+
+Engine::~Engine() {
+  Device::Scope scope(recipe_.device);
+  recipe_.device.Synchronize();
+  graphs_ = {};
+  pool_.clear();
+  recipe_.backend.Release(&TftrtBackend::release_engine, handle_);
+}
+
+bool Engine::Inspect(std::string* json, std::string* error) const {
+  Device::Scope scope(recipe_.device);
+  const TftrtSink sink = SinkTo(json);
+  return recipe_.backend.Call(&TftrtBackend::inspect, error, handle_, &sink);
+}
+
+std::unique_ptr<Context> Engine::NewContext(std::string* error) const {
+  std::shared_lock lock(DeviceWideWork());
+  return Context::Create(recipe_.backend, handle_, inputs_, outputs_, error);
+}
+
+std::unique_ptr<Context> Engine::TakeContext(const Shapes& shapes, std::string* error) {
+  std::unique_lock lock(pool_mutex_);
+  if (pool_.empty()) {
+    lock.unlock();
+    return NewContext(error);
+  }
+  // A change of shapes is slow in TensorRT, so prefer a context that has these already.
+  const auto shaped = std::find_if(pool_.begin(), pool_.end(),
+                                   [&](const auto& context) { return context->HasShapes(shapes); });
+  if (shaped != pool_.end()) shaped->swap(pool_.back());
+  std::unique_ptr<Context> context = std::move(pool_.back());
+  pool_.pop_back();
+  return context;
+}
+
+Reason Engine::Run(const Shapes& shapes, Request& request) {
+  // A CPU backend may compute straight from the mapped file.
+  if (!recipe_.backend->on_gpu && !recipe_.bundle->Unchanged(&request.error)) {
+    return Reason::kBundleChanged;
+  }
+  Device::Scope scope(recipe_.device);
+  std::unique_ptr<Context> context = TakeContext(shapes, &request.error);
+  if (!context) return Reason::kOutOfMemory;
+  const Reason reason = RunOn(*context, shapes, request);
+  std::lock_guard lock(pool_mutex_);
+  pool_.push_back(std::move(context));
+  return reason;
+}
+
+Reason Engine::RunOn(Context& context, const Shapes& shapes, Request& request) {
+  const std::vector<Binding>& bindings = recipe_.segment.outputs;
+  Reason reason = StageInputs(request, context);
+  if (reason != Reason::kNone) return reason;
+  CudaGraph* graph = FindGraph(shapes);
+  if (!graph && !context.Reshape(shapes, &request.error)) return Reason::kInputsRejected;
+  reason = StageOutputs(bindings, graph ? graph->outputs() : context.outputs, request, context);
+  if (reason != Reason::kNone) return reason;
+
+  if (graph) {
+    if (!graph->Launch(context.inputs, context.bound_outputs)) return Reason::kRunFailed;
+  } else {
+    void* scratch = nullptr;
+    if (recipe_.backend->on_gpu) {  // TensorRT 8.6 wants an address even when it needs no room.
+      scratch = request.AllocateTemporary(context.scratch_size + Device::kAlignment);
+      if (!scratch) return Reason::kOutOfMemory;
+      scratch = Align(scratch);
+    }
+    if (!context.Enqueue(context.bound_outputs, scratch, recipe_.device.stream(), &request.error)) {
+      return Reason::kRunFailed;
+    }
+    if (may_capture_) CaptureIfRepeated(shapes, context);
+  }
+  return FinishOutputs(bindings, request, context);
+}
+
+CudaGraph* Engine::FindGraph(const Shapes& shapes) const {
+  for (size_t i = 0, count = graph_count_; i < count; ++i) {
+    if (graphs_[i]->HasShapes(shapes)) return graphs_[i].get();
+  }
+  return nullptr;
+}
+
+void Engine::CaptureIfRepeated(const Shapes& shapes, const Context& ran) {
+  if (!CudaGraph::Suits(ran)) return;
+  std::unique_lock lock(capture_mutex_, std::try_to_lock);
+  if (!lock || !may_capture_ || FindGraph(shapes)) return;
+
+  uint64_t hash = 0;
+  for (const int64_t number : shapes) hash = (hash + number) * 0x9e3779b97f4a7c15;
+  Sighting& sighting = sightings_[(hash >> 32) % sightings_.size()];
+  if (sighting.hash != hash) sighting = {hash, 0};
+  if (++sighting.count < kRunsBeforeCapture) return;
+  sighting.count = 0;
+  if (IsBuildInProgress()) return;
+
+  std::string error;
+  std::unique_ptr<CudaGraph> graph;
+  if (std::unique_ptr<Context> fresh = NewContext(&error)) {
+    graph = CudaGraph::Capture(recipe_.device, shapes, ran, std::move(fresh), &error);
+  }
+  if (graph) {
+    graphs_[graph_count_] = std::move(graph);
+    may_capture_ = ++graph_count_ < kMaxGraphs;
+  } else if (!error.empty()) {
+    may_capture_ = false;
+    Warn(Concat("an engine of ", recipe_.segment.name, " runs without CUDA graphs: ", error));
+  }
+}
+
+}  // namespace tftrt_ext

@@ -1,0 +1,66 @@
+// A loaded plan, with its pool of execution contexts and its CUDA graphs.
+
+#ifndef TFTRT_EXT_OPS_CORE_ENGINE_H_
+#define TFTRT_EXT_OPS_CORE_ENGINE_H_
+
+#include <array>
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "tftrt_ext/ops/core/context.h"
+#include "tftrt_ext/ops/core/counters.h"
+#include "tftrt_ext/ops/core/cuda_graph.h"
+#include "tftrt_ext/ops/core/recipe.h"
+#include "tftrt_ext/ops/core/request.h"
+
+namespace tftrt_ext {
+
+class Engine {
+ public:
+  static std::shared_ptr<Engine> Load(const Recipe& recipe, std::string_view plan,
+                                      std::string* error);
+  Engine(const Engine&) = delete;
+  // Waits for the work that it has queued.
+  ~Engine();
+
+  // Any thread may call this.
+  Reason Run(const Shapes& shapes, Request& request);
+
+  bool Inspect(std::string* json, std::string* error) const;
+
+ private:
+  static constexpr size_t kMaxGraphs = 16;
+
+  explicit Engine(const Recipe& recipe);
+
+  std::unique_ptr<Context> NewContext(std::string* error) const;
+  std::unique_ptr<Context> TakeContext(const Shapes& shapes, std::string* error);
+  Reason RunOn(Context& context, const Shapes& shapes, Request& request);
+  CudaGraph* FindGraph(const Shapes& shapes) const;
+  void CaptureIfRepeated(const Shapes& shapes, const Context& ran);
+
+  const Recipe recipe_;
+  void* handle_ = nullptr;
+  std::vector<TftrtTensor> inputs_, outputs_;
+
+  std::mutex pool_mutex_;
+  std::vector<std::unique_ptr<Context>> pool_;
+
+  // Graphs are only added, so finding one takes no lock.
+  std::array<std::unique_ptr<CudaGraph>, kMaxGraphs> graphs_;
+  std::atomic<size_t> graph_count_{0};
+  std::atomic<bool> may_capture_;
+  std::mutex capture_mutex_;
+  struct Sighting {
+    uint64_t hash = 0;
+    int count = 0;
+  };
+  std::array<Sighting, 64> sightings_;
+};
+
+}  // namespace tftrt_ext
+
+#endif  // TFTRT_EXT_OPS_CORE_ENGINE_H_

@@ -1,0 +1,255 @@
+#include "tftrt_ext/ops/core/engine_cache.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "tftrt_ext/ops/core/background.h"
+#include "tftrt_ext/ops/core/disk_cache.h"
+
+namespace tftrt_ext {
+
+EngineCache::EngineCache(const Recipe& recipe, Counters& counters)
+    : recipe_(recipe), counters_(counters), idle_time_(EnvNumber("TFTRT_EXT_IDLE_SECONDS", 300)) {
+  for (const Profile& profile : recipe.segment.profiles) {
+    entries_.push_back(std::make_shared<Entry>(profile, entries_.size()));
+  }
+}
+
+void EngineCache::Preload() {
+  for (size_t i = 0; i < recipe_.segment.profiles.size(); ++i) {
+    std::unique_lock lock(mutex_);
+    const EntryPtr entry = entries_[i];
+    if (entry->state != State::kEmpty) continue;
+    entry->state = State::kLoading;
+    lock.unlock();
+    Fill(entry, /*may_wait_for_build=*/false);
+  }
+}
+
+Reason EngineCache::Run(const Shapes& shapes, Request& request) {
+  const Step step = Acquire(shapes, &request.error);
+  if (step.action != Step::kRun) return step.reason;
+  Entry& entry = *step.entry;
+  const Reason reason = entry.engine->Run(shapes, request);
+  if (reason == Reason::kNone) {
+    entry.last_used.store(Clock::now(), std::memory_order_relaxed);
+    entry.has_run.store(true, std::memory_order_relaxed);
+  } else if (reason == Reason::kInputsRejected && !entry.has_run) {
+    // An engine made for a malformed request must not keep its place from the good ones.
+    entry.last_used = Clock::time_point();
+  }
+  return reason;
+}
+
+EngineCache::Step EngineCache::Decide(const Shapes& shapes, std::string* error) const {
+  EntryPtr building;
+  const Entry* failed = nullptr;
+  for (const EntryPtr& entry : entries_) {
+    if (!entry->profile.Fits(shapes)) continue;
+    switch (entry->state) {
+      case State::kReady:
+        return {Step::kRun, entry};
+      case State::kEmpty:
+        return {Step::kFill, entry};
+      case State::kLoading:
+        return {Step::kWait};
+      case State::kBuilding:
+        building = entry;  // A later profile may be ready to stand in.
+        break;
+      case State::kFailed:
+        if (Clock::now() >= entry->retry_at) return {Step::kFill, entry};
+        failed = entry.get();
+        break;
+    }
+  }
+  if (building) return {Step::kFallBack, nullptr, Reason::kBuilding};
+  if (!failed) return DecideOnNewProfile(shapes, Reason::kNoProfile);
+  Step step = DecideOnNewProfile(shapes, Reason::kBuildFailed);
+  if (step.action == Step::kFallBack) *error = failed->error;
+  return step;
+}
+
+EngineCache::Step EngineCache::DecideOnNewProfile(const Shapes& shapes, Reason otherwise) const {
+  const EngineOptions& options = recipe_.segment.options;
+  if (!options.allow_build_at_runtime) return {Step::kFallBack, nullptr, otherwise};
+
+  const Clock::time_point now = Clock::now();
+  int64_t engines = 0;
+  size_t failures = 0;
+  const EntryPtr *idlest = nullptr, *oldest_failure = nullptr;
+  for (const EntryPtr& entry : entries_) {
+    if (entry->saved_index >= 0) continue;
+    if (entry->state == State::kFailed && entry->retry_at == Clock::time_point::max()) {
+      ++failures;
+      if (!oldest_failure) oldest_failure = &entry;
+      continue;
+    }
+    ++engines;
+    const Clock::time_point used = entry->last_used;
+    const bool settled = entry->state == State::kReady || entry->state == State::kFailed;
+    if (settled && entry.use_count() == 1 &&
+        (used == Clock::time_point() || now - used >= idle_time_) &&
+        (!idlest || used < (*idlest)->last_used.load())) {
+      idlest = &entry;
+    }
+  }
+  // Where every build fails, ever-new shapes must not keep the builder busy.
+  if (failures >= kMaxFailures && now - (*oldest_failure)->failed_at < idle_time_) {
+    return {Step::kFallBack, nullptr, Reason::kBuildFailed};
+  }
+  const bool full = engines >= options.maximum_cached_engines;
+  if (full && !idlest) {
+    return {Step::kFallBack, nullptr,
+            otherwise == Reason::kNoProfile ? Reason::kCacheFull : otherwise};
+  }
+
+  const auto is_new = [&](const Profile& profile) {
+    return std::none_of(entries_.begin(), entries_.end(),
+                        [&](const EntryPtr& entry) { return entry->profile == profile; });
+  };
+  // After a failure only the exact shapes are worth a try.
+  Profile profile = options.batch_only && otherwise == Reason::kNoProfile
+                        ? Profile::UpToBatch(recipe_.segment.inputs, shapes)
+                        : Profile::Exact(shapes);
+  if (!is_new(profile)) return {Step::kFallBack, nullptr, otherwise};
+  return {Step::kAdd, full ? *idlest : nullptr, Reason::kNone, std::move(profile)};
+}
+
+EngineCache::Step EngineCache::Acquire(const Shapes& shapes, std::string* error) {
+  const auto is_final = [](const Step& step) {
+    return step.action == Step::kRun ||
+           (step.action == Step::kFallBack &&
+            (step.reason != Reason::kBuilding || BuildsInBackground()));
+  };
+  {
+    std::shared_lock lock(mutex_);
+    if (Step step = Decide(shapes, error); is_final(step)) return step;
+  }
+  EntryPtr filled;  // Held so that it cannot be evicted before its first request.
+  for (;;) {
+    EntryPtr evicted;
+    std::unique_lock lock(mutex_);
+    Step step = Decide(shapes, error);
+    if (is_final(step)) return step;
+    if (step.action == Step::kWait || step.action == Step::kFallBack) {
+      settled_.wait(lock);
+      continue;
+    }
+    if (step.action == Step::kAdd) {
+      evicted = std::move(step.entry);
+      entries_.erase(std::remove(entries_.begin(), entries_.end(), evicted), entries_.end());
+      step.entry = entries_.emplace_back(std::make_shared<Entry>(std::move(step.profile), -1));
+    } else if (step.entry == filled) {
+      // It has just run out of memory, and is due again already. That is for the next request.
+      return {Step::kFallBack, nullptr, Reason::kOutOfMemory};
+    }
+    step.entry->state = State::kLoading;
+    lock.unlock();
+    evicted.reset();
+    filled = std::move(step.entry);
+    Fill(filled, /*may_wait_for_build=*/true);
+  }
+}
+
+void EngineCache::Fill(const EntryPtr& entry, bool may_wait_for_build) {
+  const int64_t failed_allocations = recipe_.device.failed_allocations();
+  if (std::shared_ptr<Engine> engine = LoadStored(*entry)) {
+    ++counters_.engines_loaded;
+    Settle(*entry, State::kReady, std::move(engine));
+  } else if (recipe_.device.failed_allocations() != failed_allocations) {
+    Fail(*entry, "there is no room on the device for its plan", /*out_of_memory=*/true);
+  } else if (BuildsInBackground()) {
+    Settle(*entry, State::kBuilding);
+    RunInBackground(weak_from_this(), [this, entry] { Build(entry); });
+  } else if (may_wait_for_build) {
+    Settle(*entry, State::kBuilding);
+    Build(entry);
+  } else {
+    Settle(*entry, State::kEmpty);
+  }
+}
+
+std::shared_ptr<Engine> EngineCache::LoadStored(const Entry& entry) {
+  const std::string machine = backend().Target(recipe_.device);
+  std::string problem;
+  if (!recipe_.bundle->Unchanged(&problem)) return nullptr;  // The build will report it.
+  for (const Plan& plan : recipe_.segment.plans) {
+    if (static_cast<int>(plan.profile) != entry.saved_index) continue;
+    if (!Admits(plan.target, machine)) {
+      problem = Concat("is for ", plan.target, ", and this is ", machine);
+    } else if (!plan.blob.Intact()) {
+      problem = "fails its checksum";
+    } else if (std::shared_ptr<Engine> engine = Engine::Load(recipe_, plan.blob.bytes, &problem)) {
+      return engine;
+    } else {
+      problem = "does not load: " + problem;
+    }
+  }
+  if (const std::optional<std::string> plan = ReadCacheFile(PlanPath(entry.profile))) {
+    std::string error;
+    if (std::shared_ptr<Engine> engine = Engine::Load(recipe_, *plan, &error)) return engine;
+    Warn(Concat("the cached plan ", PlanPath(entry.profile), " does not load: ", error));
+  }
+  if (!problem.empty() && !warned_of_plans_.exchange(true)) {
+    Warn(Concat("a plan of ", recipe_.segment.name, " in ", recipe_.bundle->path(), " ", problem,
+                ". It will be built again from the stored graph."));
+  }
+  return nullptr;
+}
+
+void EngineCache::Build(const EntryPtr& entry) {
+  const int64_t failed_allocations = recipe_.device.failed_allocations();
+  std::string error;
+  const std::optional<std::string> plan = recipe_.Build(entry->profile, "", true, &error);
+  std::shared_ptr<Engine> engine = plan ? Engine::Load(recipe_, *plan, &error) : nullptr;
+  if (!engine) {
+    ++counters_.build_failures;
+    return Fail(*entry, error, recipe_.device.failed_allocations() != failed_allocations);
+  }
+  WriteCacheFile(PlanPath(entry->profile), *plan);
+  ++counters_.engines_built;
+  Settle(*entry, State::kReady, std::move(engine));
+}
+
+void EngineCache::Settle(Entry& entry, State state, std::shared_ptr<Engine> engine) {
+  std::lock_guard lock(mutex_);
+  entry.state = state;
+  entry.engine = std::move(engine);
+  entry.last_used = Clock::now();
+  settled_.notify_all();
+}
+
+void EngineCache::Fail(Entry& entry, const std::string& error, bool out_of_memory) {
+  Warn(Concat("no ", backend()->name, " engine for ", recipe_.segment.name, " with the shapes ",
+              Describe(recipe_.segment.inputs, entry.profile), ": ", error));
+  std::lock_guard lock(mutex_);
+  entry.state = State::kFailed;
+  entry.error = error;
+  entry.failed_at = Clock::now();
+  // Memory may come back, so that failure is tried again, each time after twice as long.
+  entry.retry_at =
+      out_of_memory
+          ? Clock::now() + std::chrono::seconds(1 << std::min(entry.memory_failures++, 20))
+          : Clock::time_point::max();
+  const auto is_failure = [](const EntryPtr& other) {
+    return other->saved_index < 0 && other->state == State::kFailed &&
+           other->retry_at == Clock::time_point::max();
+  };
+  if (std::count_if(entries_.begin(), entries_.end(), is_failure) > std::ptrdiff_t{kMaxFailures}) {
+    entries_.erase(std::find_if(entries_.begin(), entries_.end(), [&](const EntryPtr& other) {
+      return is_failure(other) && other.get() != &entry;
+    }));
+  }
+  settled_.notify_all();
+}
+
+std::string EngineCache::PlanPath(const Profile& profile) const {
+  // A compatible plan is filed under this machine too, so that lookups need one name only.
+  std::string identity = Concat(recipe_.segment.key, " ", backend().Target(recipe_.device));
+  for (const Shapes* shapes : {&profile.min, &profile.opt, &profile.max}) {
+    for (const int64_t number : *shapes) identity += Concat(" ", number);
+  }
+  return CachePath(identity, ".plan");
+}
+
+}  // namespace tftrt_ext

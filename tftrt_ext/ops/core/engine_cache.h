@@ -1,0 +1,89 @@
+// One segment's engines on one device: which to use, which to build, and which to let go.
+
+#ifndef TFTRT_EXT_OPS_CORE_ENGINE_CACHE_H_
+#define TFTRT_EXT_OPS_CORE_ENGINE_CACHE_H_
+
+#include <atomic>
+#include <condition_variable>
+#include <memory>
+#include <shared_mutex>
+#include <string>
+#include <vector>
+
+#include "tftrt_ext/ops/core/counters.h"
+#include "tftrt_ext/ops/core/engine.h"
+#include "tftrt_ext/ops/core/recipe.h"
+#include "tftrt_ext/ops/core/request.h"
+
+namespace tftrt_ext {
+
+// No backend is ever called, and no engine destroyed, with its lock held.
+class EngineCache : public std::enable_shared_from_this<EngineCache> {
+ public:
+  // How many failed run-time profiles are remembered.
+  static constexpr size_t kMaxFailures = 16;
+
+  EngineCache(const Recipe& recipe, Counters& counters);
+
+  const Backend& backend() const { return recipe_.backend; }
+
+  // Loads the plans of the saved profiles. Those that have none are queued, where builds run in
+  // the background, and are otherwise built for the first request that needs them.
+  void Preload();
+
+  Reason Run(const Shapes& shapes, Request& request);
+
+ private:
+  enum class State { kEmpty, kLoading, kBuilding, kReady, kFailed };
+
+  struct Entry {
+    Entry(Profile profile, int saved_index)
+        : profile(std::move(profile)), saved_index(saved_index) {}
+
+    const Profile profile;
+    const int saved_index;  // -1 for a profile made at run time.
+    State state = State::kEmpty;
+    std::shared_ptr<Engine> engine;
+    std::string error;
+    int memory_failures = 0;
+    Clock::time_point retry_at = Clock::time_point::max();
+    Clock::time_point failed_at;
+    std::atomic<Clock::time_point> last_used{Clock::now()};
+    std::atomic<bool> has_run{false};
+  };
+  // An entry that anything else points to is in use, and is not evicted.
+  using EntryPtr = std::shared_ptr<Entry>;
+
+  // What a request should do next.
+  struct Step {
+    enum { kRun, kWait, kFill, kAdd, kFallBack } action;
+    EntryPtr entry = nullptr;  // For kAdd, the one to evict, if any.
+    Reason reason = Reason::kNone;
+    Profile profile = {};
+  };
+
+  Step Decide(const Shapes& shapes, std::string* error) const;
+  Step DecideOnNewProfile(const Shapes& shapes, Reason otherwise) const;
+  Step Acquire(const Shapes& shapes, std::string* error);
+
+  // These take an entry that the caller has moved out of kEmpty.
+  void Fill(const EntryPtr& entry, bool may_wait_for_build);
+  std::shared_ptr<Engine> LoadStored(const Entry& entry);
+  void Build(const EntryPtr& entry);
+  void Settle(Entry& entry, State state, std::shared_ptr<Engine> engine = nullptr);
+  void Fail(Entry& entry, const std::string& error, bool out_of_memory);
+  std::string PlanPath(const Profile& profile) const;
+
+  const Recipe recipe_;
+  Counters& counters_;
+  const std::chrono::duration<double> idle_time_;
+
+  std::shared_mutex mutex_;
+  std::condition_variable_any settled_;
+  std::vector<EntryPtr> entries_;  // The saved profiles come first, in their order.
+  std::atomic<bool> warned_of_plans_{false};
+};
+
+}  // namespace tftrt_ext
+
+#endif  // TFTRT_EXT_OPS_CORE_ENGINE_CACHE_H_

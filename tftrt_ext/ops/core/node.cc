@@ -1,0 +1,199 @@
+#include "tftrt_ext/ops/core/node.h"
+
+#include <algorithm>
+#include <mutex>
+#include <utility>
+
+#include "tftrt_ext/ops/core/host.h"
+
+namespace tftrt_ext {
+namespace {
+
+// A request's inputs where Python can read them.
+struct HostInputs {
+  HostInputs(const Request& request, size_t count)
+      : tensors(request.inputs, request.inputs + count) {
+    Device::Scope scope(*request.device);
+    for (TftrtTensor& tensor : tensors) {
+      if (tensor.is_shape || !request.device->is_gpu()) continue;
+      std::vector<char>& copy = copies.emplace_back(ByteSize(tensor));
+      ok &= request.device->Download(copy.data(), tensor.data, copy.size());
+      tensor.data = copy.data();
+    }
+  }
+
+  std::vector<TftrtTensor> tensors;
+  std::vector<std::vector<char>> copies;
+  bool ok = true;
+};
+
+bool SameTypes(const std::vector<Binding>& a, const std::vector<Binding>& b) {
+  return std::equal(a.begin(), a.end(), b.begin(), b.end(), [](const Binding& x, const Binding& y) {
+    return x.dtype == y.dtype && x.is_shape == y.is_shape;
+  });
+}
+
+}  // namespace
+
+Node::Node(std::shared_ptr<const Bundle> bundle, const Segment& segment)
+    : bundle_(std::move(bundle)), segment_(segment), counters_(Counters::Of(segment.name)) {}
+
+std::shared_ptr<const Node::Engines> Node::EnginesOn(Device& device, bool choose_again) {
+  if (!choose_again) {
+    std::shared_lock lock(mutex_);
+    if (const auto found = engines_.find(&device); found != engines_.end()) return found->second;
+  }
+  auto fresh = std::make_shared<Engines>();
+  if (const std::optional<Backend> backend = Backend::Choose(device.is_gpu(), &fresh->why_none)) {
+    if ((*backend)->on_gpu && !device.is_gpu()) {
+      fresh->why_none = Concat((*backend)->name, " needs a GPU, and this node is on the CPU");
+    } else {
+      const Recipe recipe{bundle_, segment_, *backend, device};
+      fresh->cache = std::make_shared<EngineCache>(recipe, counters_);
+      counters_.backend = (*backend)->name;
+    }
+  }
+  std::shared_ptr<const Engines> replaced;  // Destroyed once the lock is free.
+  std::lock_guard lock(mutex_);
+  std::shared_ptr<const Engines>& engines = engines_[&device];
+  if (!engines || !engines->cache || !fresh->cache ||
+      !(engines->cache->backend() == fresh->cache->backend())) {
+    replaced = std::exchange(engines, std::move(fresh));
+  }
+  return engines;
+}
+
+void Node::Preload(Device& device) {
+  if (segment_.profiles.empty()) return;
+  const std::shared_ptr<EngineCache> cache = EnginesOn(device, /*choose_again=*/true)->cache;
+  if (cache && (cache->backend()->has_int64 || !segment_.needs_int64)) cache->Preload();
+}
+
+Node::Outcome Node::Run(Request& request) {
+  if (IsIntercepted(segment_.key)) return Intercept(request);
+  std::shared_lock lock(mutex_);
+  const std::shared_ptr<Node> successor = successor_;
+  lock.unlock();
+  return (successor ? *successor : *this).Serve(request);
+}
+
+Node::Outcome Node::Serve(Request& request) {
+  const Reason reason = RunEngine(request);
+  if (reason == Reason::kNone) {
+    counters_.engine_runs.fetch_add(1, std::memory_order_relaxed);
+    return Outcome::kAnswered;
+  }
+  const auto explain = [&] {
+    return Concat(segment_.name, " has no engine to answer the shapes ",
+                  Describe(request.inputs, segment_.inputs.size()), " (", NameOf(reason),
+                  "): ", ExplanationOf(reason), request.error.empty() ? "" : ": ", request.error);
+  };
+  if (!EnvFlag("TF_TRT_ALLOW_ENGINE_NATIVE_SEGMENT_EXECUTION", true)) {
+    request.error = explain() +
+                    ". TF_TRT_ALLOW_ENGINE_NATIVE_SEGMENT_EXECUTION is false, so the original "
+                    "ops may not answer either.";
+    return Outcome::kError;
+  }
+  const size_t index = static_cast<size_t>(reason);
+  ++counters_.fallbacks[index];
+  if (!logged_[index].exchange(true)) {
+    Warn(explain() + ". The original ops answer; from now on this is only counted.");
+  }
+  return Outcome::kDeclined;
+}
+
+Reason Node::RunEngine(Request& request) {
+  if (!Conforms(segment_.inputs, request.inputs)) return Reason::kShapeMismatch;
+  for (size_t i = 0; i < segment_.inputs.size(); ++i) {
+    if (!segment_.inputs[i].is_shape && ElementCount(request.inputs[i]) == 0) {
+      return Reason::kEmptyInput;
+    }
+  }
+  if (segment_.live_requests > 0) ShareLiveRequest(request);
+
+  const std::shared_ptr<const Engines> engines = EnginesOn(*request.device, false);
+  if (!engines->cache) {
+    request.error = engines->why_none;
+    return Reason::kNoBackend;
+  }
+  if (segment_.needs_int64 && !engines->cache->backend()->has_int64) return Reason::kNeedsInt64;
+  // Borrowed rather than shared: a collection in Python can run another node on this thread.
+  thread_local Shapes spare;
+  Shapes shapes = std::move(spare);
+  ReadShapes(segment_.inputs, request.inputs, &shapes);
+  const Reason reason = engines->cache->Run(shapes, request);
+  spare = std::move(shapes);
+  return reason;
+}
+
+Node::Outcome Node::Intercept(Request& request) const {
+  const HostCall host;
+  const HostInputs inputs(request, segment_.inputs.size());
+  struct Answer {
+    Request& request;
+    size_t count;
+    bool ok;
+  } state{request, 0, inputs.ok};
+  const TftrtAnswer answer{
+      &state, [](void* self, const TftrtTensor* tensor) {
+        Answer& to = *static_cast<Answer*>(self);
+        Device::Scope scope(*to.request.device);
+        void* data = nullptr;
+        to.ok = to.ok && to.request.AllocateOutput(to.count++, tensor->dims, tensor->rank, &data) &&
+                to.request.device->Upload(data, tensor->data, ByteSize(*tensor));
+      }};
+  const std::vector<TftrtTensor> outputs = TensorsOf(segment_.outputs);
+  const bool answered =
+      host && state.ok &&
+      host->intercept(segment_.key.c_str(), inputs.tensors.data(), inputs.tensors.size(),
+                      outputs.data(), outputs.size(), &answer);
+  if (state.ok) return answered ? Outcome::kAnswered : Outcome::kDeclined;
+  request.error = Concat("cannot move the tensors of ", segment_.name, " to or from its device");
+  return Outcome::kError;
+}
+
+void Node::ShareLiveRequest(const Request& request) {
+  if (const HostCall host; host) {
+    const HostInputs inputs(request, segment_.inputs.size());
+    if (!inputs.ok || host->live_request(segment_.key.c_str(), bundle_->CurrentPath().c_str(),
+                                         inputs.tensors.data(), inputs.tensors.size())) {
+      return;
+    }
+  }
+  if (!logged_live_.exchange(true)) {
+    Warn(Concat(segment_.name, " stays in ", segment_.precision, ": it was converted to calibrate ",
+                "on live requests, which needs the tftrt_ext Python package in this process. To ",
+                "serve INT8 here, calibrate when converting."));
+  }
+}
+
+bool Node::Redirect(std::shared_ptr<Node> other, std::string* error) {
+  if (!SameTypes(segment_.inputs, other->segment_.inputs) ||
+      !SameTypes(segment_.outputs, other->segment_.outputs)) {
+    *error =
+        Concat(other->segment_.name, " does not have the inputs and outputs of ", segment_.name);
+    return false;
+  }
+  if (other.get() == this) other = nullptr;
+  decltype(engines_) unused;  // Destroyed, like the last successor, once the lock is free.
+  std::lock_guard lock(mutex_);
+  successor_.swap(other);
+  if (successor_) engines_.swap(unused);
+  return true;
+}
+
+std::shared_ptr<void> Node::FallbackWeights(const Device& device,
+                                            const std::function<std::shared_ptr<void>()>& make) {
+  {
+    std::shared_lock lock(weights_mutex_);
+    if (const auto found = weights_.find(&device); found != weights_.end() && found->second) {
+      return found->second;
+    }
+  }
+  std::lock_guard lock(weights_mutex_);
+  std::shared_ptr<void>& weights = weights_[&device];
+  if (!weights) weights = make();
+  return weights;
+}
+
+}  // namespace tftrt_ext

@@ -1,0 +1,73 @@
+// A loaded segment: answers requests from its engines, or says why it does not.
+
+#ifndef TFTRT_EXT_OPS_CORE_NODE_H_
+#define TFTRT_EXT_OPS_CORE_NODE_H_
+
+#include <array>
+#include <atomic>
+#include <functional>
+#include <map>
+#include <memory>
+#include <shared_mutex>
+#include <string>
+
+#include "tftrt_ext/ops/core/bundle.h"
+#include "tftrt_ext/ops/core/counters.h"
+#include "tftrt_ext/ops/core/engine_cache.h"
+#include "tftrt_ext/ops/core/request.h"
+
+namespace tftrt_ext {
+
+class Node {
+ public:
+  enum class Outcome {
+    kAnswered,
+    kDeclined,  // The original ops must answer.
+    kError,     // The request's `error` says why.
+  };
+
+  Node(std::shared_ptr<const Bundle> bundle, const Segment& segment);
+
+  const std::shared_ptr<const Bundle>& bundle() const { return bundle_; }
+  const Segment& segment() const { return segment_; }
+  Counters& counters() const { return counters_; }
+
+  void Preload(Device& device);
+  Outcome Run(Request& request);
+
+  // From now on the other node's engines answer for this one.
+  bool Redirect(std::shared_ptr<Node> other, std::string* error);
+
+  // Keeps what `make` gives, one for each device, until the node is unloaded. Null is not kept.
+  std::shared_ptr<void> FallbackWeights(const Device& device,
+                                        const std::function<std::shared_ptr<void>()>& make);
+
+ private:
+  struct Engines {
+    std::shared_ptr<EngineCache> cache;
+    std::string why_none;
+  };
+
+  std::shared_ptr<const Engines> EnginesOn(Device& device, bool choose_again);
+  Reason RunEngine(Request& request);
+  Outcome Serve(Request& request);
+  Outcome Intercept(Request& request) const;
+  void ShareLiveRequest(const Request& request);
+
+  const std::shared_ptr<const Bundle> bundle_;
+  const Segment& segment_;
+  Counters& counters_;
+  std::array<std::atomic<bool>, kReasonCount> logged_{};
+  std::atomic<bool> logged_live_{false};
+
+  std::shared_mutex mutex_;
+  std::map<const Device*, std::shared_ptr<const Engines>> engines_;
+  std::shared_ptr<Node> successor_;
+
+  std::shared_mutex weights_mutex_;
+  std::map<const Device*, std::shared_ptr<void>> weights_;
+};
+
+}  // namespace tftrt_ext
+
+#endif  // TFTRT_EXT_OPS_CORE_NODE_H_

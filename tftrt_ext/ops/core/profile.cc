@@ -1,0 +1,92 @@
+#include "tftrt_ext/ops/core/profile.h"
+
+#include <algorithm>
+
+#include "tftrt_ext/ops/core/support.h"
+
+namespace tftrt_ext {
+namespace {
+
+int64_t ValueAt(const TftrtTensor& tensor, int64_t i) {
+  return tensor.dtype == kInt32 ? static_cast<const int32_t*>(tensor.data)[i]
+                                : static_cast<const int64_t*>(tensor.data)[i];
+}
+
+template <typename Item>
+std::string Join(size_t count, const char* separator, Item item) {
+  std::string text;
+  for (size_t i = 0; i < count; ++i) text += Concat(i ? separator : "", item(i));
+  return text;
+}
+
+}  // namespace
+
+size_t Binding::Width() const {
+  if (!is_shape) return dims.size();
+  size_t count = 1;
+  for (const int64_t dim : dims) count *= dim;
+  return count;
+}
+
+bool Profile::Fits(const Shapes& shapes) const {
+  for (size_t i = 0; i < shapes.size(); ++i) {
+    if (shapes[i] < min[i] || shapes[i] > max[i]) return false;
+  }
+  return true;
+}
+
+Profile Profile::UpToBatch(const std::vector<Binding>& bindings, const Shapes& shapes) {
+  Profile profile = Exact(shapes);
+  size_t at = 0;
+  for (const Binding& binding : bindings) {
+    if (!binding.is_shape && !binding.dims.empty() && binding.dims[0] < 0) profile.min[at] = 1;
+    at += binding.Width();
+  }
+  return profile;
+}
+
+bool Conforms(const std::vector<Binding>& bindings, const TftrtTensor* inputs) {
+  for (size_t i = 0; i < bindings.size(); ++i) {
+    const std::vector<int64_t>& dims = bindings[i].dims;
+    if (!std::equal(dims.begin(), dims.end(), inputs[i].dims, inputs[i].dims + inputs[i].rank,
+                    [](int64_t wanted, int64_t got) { return wanted < 0 || wanted == got; })) {
+      return false;
+    }
+  }
+  return true;
+}
+
+void ReadShapes(const std::vector<Binding>& bindings, const TftrtTensor* inputs, Shapes* shapes) {
+  shapes->clear();
+  for (size_t i = 0; i < bindings.size(); ++i) {
+    for (size_t j = 0, width = bindings[i].Width(); j < width; ++j) {
+      shapes->push_back(bindings[i].is_shape ? ValueAt(inputs[i], j) : inputs[i].dims[j]);
+    }
+  }
+}
+
+std::string Describe(const TftrtTensor* inputs, size_t count) {
+  constexpr int64_t kMostValuesShown = 16;
+  return Join(count, " ", [&](size_t i) {
+    const TftrtTensor& input = inputs[i];
+    std::string text = "[" + Join(input.rank, ",", [&](size_t j) { return input.dims[j]; }) + "]";
+    if (input.is_shape && ElementCount(input) <= kMostValuesShown) {
+      const auto value = [&](size_t j) { return ValueAt(input, j); };
+      text += "=(" + Join(ElementCount(input), ",", value) + ")";
+    }
+    return text;
+  });
+}
+
+std::string Describe(const std::vector<Binding>& bindings, const Profile& profile) {
+  size_t at = 0;
+  const auto next = [&](size_t) {
+    const int64_t low = profile.min[at], high = profile.max[at];
+    ++at;
+    return low == high ? Concat(low) : Concat(low, "..", high);
+  };
+  return Join(bindings.size(), " ",
+              [&](size_t i) { return "[" + Join(bindings[i].Width(), ",", next) + "]"; });
+}
+
+}  // namespace tftrt_ext

@@ -1,0 +1,32 @@
+// One call of an engine node, as the runtime sees it.
+
+#ifndef TFTRT_EXT_OPS_CORE_REQUEST_H_
+#define TFTRT_EXT_OPS_CORE_REQUEST_H_
+
+#include <string>
+
+#include "tftrt_ext/ops/core/backend_api.h"
+#include "tftrt_ext/ops/core/device.h"
+
+namespace tftrt_ext {
+
+class Request {
+ public:
+  // Both give memory on the device, and fail when there is no room. An empty output's is null.
+  virtual bool AllocateOutput(size_t index, const int64_t* dims, int rank, void** data) = 0;
+  // Valid for the work that this request queues.
+  virtual void* AllocateTemporary(size_t size) = 0;
+
+  Device* device = nullptr;
+  // Of the segment's types. Shape inputs are on the host, the others on the device.
+  const TftrtTensor* inputs = nullptr;
+  // What the backend said, if it failed.
+  std::string error;
+
+ protected:
+  ~Request() = default;
+};
+
+}  // namespace tftrt_ext
+
+#endif  // TFTRT_EXT_OPS_CORE_REQUEST_H_

@@ -1,0 +1,178 @@
+// TftrtExt>TRTEngineOp, and the runtime's counters as TensorFlow monitoring metrics.
+
+#include "absl/container/inlined_vector.h"
+#include "tensorflow/core/framework/op.h"
+#include "tensorflow/core/framework/op_kernel.h"
+#include "tensorflow/core/framework/shape_inference.h"
+#include "tensorflow/core/lib/monitoring/collection_registry.h"
+#include "tftrt_ext/ops/tf_bridge.h"
+
+namespace tftrt_ext {
+namespace {
+
+// When `ok` is false the outputs are empty, and the graph must compute them another way.
+REGISTER_OP("TftrtExt>TRTEngineOp")
+    .Input("inputs: Tin")
+    .Input("shape_values: Tshape")
+    .Output("ok: bool")
+    .Output("outputs: Tout")
+    .Attr("segment: string")
+    .Attr("Tin: list(type) >= 0")
+    .Attr("Tshape: list({int32, int64}) >= 0")
+    .Attr("Tout: list(type) >= 0")
+    .SetIsStateful()
+    .SetShapeFn([](tf::shape_inference::InferenceContext* context) {
+      context->set_output(0, context->Scalar());
+      for (int i = 1; i < context->num_outputs(); ++i) {
+        context->set_output(i, context->UnknownShape());
+      }
+      return absl::OkStatus();
+    });
+
+// Lives on the stack, with room for the tensors of all but unusually wide segments.
+class KernelRequest final : public Request {
+ public:
+  KernelRequest(tf::OpKernelContext* context, const Segment& segment, Device& on)
+      : context_(context), outputs_(segment.outputs.size()) {
+    for (int i = 0; i < context->num_inputs(); ++i) {
+      const tf::Tensor& input = context->input(i);
+      for (int axis = 0; axis < input.dims(); ++axis) dims_.push_back(input.dim_size(axis));
+    }
+    int64_t* dims = dims_.data();
+    for (int i = 0; i < context->num_inputs(); ++i) {
+      const tf::Tensor& input = context->input(i);
+      const Binding& binding = segment.inputs[i];
+      inputs_.push_back({binding.name.c_str(), input.data(), dims, input.dims(), binding.dtype,
+                         binding.is_shape, binding.is_shape || !on.is_gpu()});
+      dims += input.dims();
+    }
+    device = &on;
+    inputs = inputs_.data();
+  }
+
+  bool AllocateOutput(size_t index, const int64_t* dims, int rank, void** data) override {
+    tf::TensorShape shape;
+    if (index >= outputs_.size() ||
+        !tf::TensorShape::BuildTensorShape(absl::MakeConstSpan(dims, rank), &shape).ok() ||
+        !Allocate(context_->expected_output_dtype(index + 1), shape, &outputs_[index])) {
+      return false;
+    }
+    *data = outputs_[index].data();
+    return true;
+  }
+
+  void* AllocateTemporary(size_t size) override {
+    tf::Tensor& tensor = temporaries_.emplace_back();
+    const tf::TensorShape shape({static_cast<int64_t>(size)});
+    return Allocate(tf::DT_UINT8, shape, &tensor) ? tensor.data() : nullptr;
+  }
+
+  // Outputs are set only now, since a request can still fail after they are allocated.
+  void SetOutputs(bool answered) {
+    for (size_t i = 0; i < outputs_.size(); ++i) {
+      if (!answered) outputs_[i] = tf::Tensor(context_->expected_output_dtype(i + 1));
+      context_->set_output(i + 1, std::move(outputs_[i]));
+    }
+  }
+
+ private:
+  bool Allocate(tf::DataType dtype, const tf::TensorShape& shape, tf::Tensor* tensor) {
+    // Falling back at once is better than the allocator's ten seconds of waiting for room.
+    tf::AllocationAttributes attributes;
+    attributes.retry_on_failure = false;
+    return context_->allocate_temp(dtype, shape, tensor, {}, attributes).ok();
+  }
+
+  tf::OpKernelContext* const context_;
+  absl::InlinedVector<int64_t, 128> dims_;
+  absl::InlinedVector<TftrtTensor, 32> inputs_;
+  absl::InlinedVector<tf::Tensor, 32> outputs_;
+  absl::InlinedVector<tf::Tensor, 8> temporaries_;
+};
+
+class EngineOp final : public SegmentKernel {
+ public:
+  explicit EngineOp(tf::OpKernelConstruction* construction) : SegmentKernel(construction) {
+    OP_REQUIRES_OK(construction, construction->GetAttr("Tshape", &shape_types_));
+  }
+
+  void Compute(tf::OpKernelContext* context) override {
+    std::shared_ptr<Node> node;
+    OP_REQUIRES_OK(context, GetNode(&node));
+    KernelRequest request(context, node->segment(), device());
+    const Node::Outcome outcome = node->Run(request);
+    OP_REQUIRES(context, outcome != Node::Outcome::kError,
+                absl::FailedPreconditionError(request.error));
+    const bool answered = outcome == Node::Outcome::kAnswered;
+    context->set_output(0, answered ? true_ : false_);
+    request.SetOutputs(answered);
+  }
+
+ private:
+  bool Matches(const Segment& segment) const override {
+    if (segment.inputs.size() != input_types().size() ||
+        segment.outputs.size() + 1 != output_types().size()) {
+      return false;
+    }
+    for (size_t i = 0; i < segment.inputs.size(); ++i) {
+      const bool is_shape = i + shape_types_.size() >= segment.inputs.size();
+      const Binding& input = segment.inputs[i];
+      if (FromOnnx(input.dtype) != input_type(i) || input.is_shape != is_shape) return false;
+    }
+    for (size_t i = 0; i < segment.outputs.size(); ++i) {
+      if (FromOnnx(segment.outputs[i].dtype) != output_type(i + 1)) return false;
+    }
+    return true;
+  }
+
+  tf::DataTypeVector shape_types_;
+  const tf::Tensor true_{true};
+  const tf::Tensor false_{false};
+};
+
+REGISTER_KERNEL_BUILDER(Name("TftrtExt>TRTEngineOp").Device(tf::DEVICE_CPU), EngineOp);
+REGISTER_KERNEL_BUILDER(
+    Name("TftrtExt>TRTEngineOp").Device(tf::DEVICE_GPU).HostMemory("shape_values").HostMemory("ok"),
+    EngineOp);
+
+namespace monitoring = tf::monitoring;
+using Metric = monitoring::MetricDef<monitoring::MetricKind::kCumulative, int64_t, 2>;
+
+// The metrics read the counters when they are collected, so a request pays nothing for them.
+template <typename Collect>
+void Export(const char* name, const char* description, const char* label, Collect collect) {
+  const Metric* metric = new Metric(name, description, "node", label);
+  const auto on_collection = [=](monitoring::MetricCollectorGetter getter) {
+    auto collector = getter.Get(metric);
+    for (const Counters* counters : Counters::All()) collect(*counters, collector);
+  };
+  // The registration is never undone.
+  static_cast<void>(
+      monitoring::CollectionRegistry::Default()->Register(metric, on_collection).release());
+}
+
+void Export(const char* name, const char* description, std::atomic<int64_t> Counters::* counter) {
+  Export(name, description, "backend", [=](const Counters& counters, auto& collector) {
+    collector.CollectValue({counters.node, counters.backend.load()}, (counters.*counter).load());
+  });
+}
+
+[[maybe_unused]] const bool kConnected = [] {
+  SetWarningHandler([](const std::string& message) { LOG(WARNING) << "tftrt_ext: " << message; });
+  Export("/tftrt_ext/engine_runs", "Requests that an engine answered.", &Counters::engine_runs);
+  Export("/tftrt_ext/engines_built", "Engines built.", &Counters::engines_built);
+  Export("/tftrt_ext/engines_loaded", "Engines loaded from plans.", &Counters::engines_loaded);
+  Export("/tftrt_ext/build_failures", "Builds that failed.", &Counters::build_failures);
+  Export("/tftrt_ext/fallback_runs", "Requests that the original ops answered.", "reason",
+         [](const Counters& counters, auto& collector) {
+           for (size_t i = 0; i < kReasonCount; ++i) {
+             if (const int64_t count = counters.fallbacks[i]) {
+               collector.CollectValue({counters.node, NameOf(static_cast<Reason>(i))}, count);
+             }
+           }
+         });
+  return true;
+}();
+
+}  // namespace
+}  // namespace tftrt_ext

@@ -1,0 +1,127 @@
+// What tftrt_ext.runtime calls through ctypes. A function that takes an error sink returns 0 or
+// null on failure.
+
+#include <memory>
+#include <string>
+
+#include "tftrt_ext/ops/core/registry.h"
+#include "tftrt_ext/ops/tensorrt/library.h"
+
+#define TFTRT_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace tftrt_ext {
+namespace {
+
+using HolderPtr = std::shared_ptr<Holder>;
+
+// Hands a failure's message to the caller on the way out.
+struct Error {
+  ~Error() { Write(sink, text); }
+
+  const TftrtSink* sink;
+  std::string text = "";
+};
+
+std::optional<Recipe> MakeRecipe(const Node& node, const char* name, Device* gpu, Error& error) {
+  const std::optional<Backend> backend = Backend::Find(name, &error.text);
+  if (!backend) return std::nullopt;
+  return Recipe{node.bundle(), node.segment(), *backend, gpu ? *gpu : Device::Cpu()};
+}
+
+}  // namespace
+
+TFTRT_EXPORT void TftrtSetHost(const TftrtHost* host, const char* tensorrt_folders) {
+  SetHost(host);
+  SetTensorRtFolders(tensorrt_folders);
+}
+
+TFTRT_EXPORT void TftrtCloseHost() { CloseHost(); }
+
+TFTRT_EXPORT void TftrtSetIntercepted(const char* key, int32_t intercepted) {
+  SetIntercepted(key, intercepted);
+}
+
+TFTRT_EXPORT const char* TftrtCompiledTensorRt() { return CompiledTensorRtVersion(); }
+
+TFTRT_EXPORT int64_t TftrtCudaGraphLaunches() { return CudaGraph::launches; }
+
+// With an empty name, the one that a node would choose.
+TFTRT_EXPORT const TftrtBackend* TftrtFindBackend(const char* name, int32_t for_gpu,
+                                                  const TftrtSink* sink) {
+  Error error{sink};
+  const std::optional<Backend> backend =
+      *name ? Backend::Find(name, &error.text) : Backend::Choose(for_gpu, &error.text);
+  return backend ? backend->operator->() : nullptr;
+}
+
+TFTRT_EXPORT HolderPtr* TftrtLoad(const char* digest, const char* path, const TftrtSink* sink) {
+  Error error{sink};
+  HolderPtr holder = Holder::Acquire(digest);
+  return holder->Load(path, &error.text) ? new HolderPtr(std::move(holder)) : nullptr;
+}
+
+TFTRT_EXPORT void TftrtUnload(HolderPtr* holder) { delete holder; }
+
+TFTRT_EXPORT int32_t TftrtRedirect(const char* key, const char* other_key, const TftrtSink* sink) {
+  Error error{sink};
+  const std::shared_ptr<Node> node = FindNode(key, &error.text);
+  const std::shared_ptr<Node> other = FindNode(other_key, &error.text);
+  return node && other && node->Redirect(other, &error.text);
+}
+
+TFTRT_EXPORT int32_t TftrtBuildPlan(const char* key, int64_t profile, const char* backend,
+                                    Device* gpu, const char* timings_path, const TftrtSink* target,
+                                    const TftrtSink* plan, const TftrtSink* sink) {
+  Error error{sink};
+  const std::shared_ptr<Node> node = FindNode(key, &error.text);
+  if (!node) return false;
+  const std::optional<Recipe> recipe = MakeRecipe(*node, backend, gpu, error);
+  if (!recipe) return false;
+  const std::optional<std::string> built =
+      recipe->Build(node->segment().profiles[profile], timings_path, false, &error.text);
+  node->counters().backend = recipe->backend->name;
+  ++(built ? node->counters().engines_built : node->counters().build_failures);
+  if (!built) return false;
+  Write(target, recipe->Target());
+  Write(plan, *built);
+  return true;
+}
+
+TFTRT_EXPORT int32_t TftrtInspectPlan(const char* key, const char* target, const void* plan,
+                                      size_t size, const char* backend, Device* gpu,
+                                      const TftrtSink* json, const TftrtSink* sink) {
+  Error error{sink};
+  const std::shared_ptr<Node> node = FindNode(key, &error.text);
+  if (!node) return false;
+  const std::optional<Recipe> recipe = MakeRecipe(*node, backend, gpu, error);
+  if (!recipe) return false;
+  if (const std::string machine = recipe->backend.Target(recipe->device);
+      !Admits(target, machine)) {
+    error.text = Concat("it is for ", target, ", and this is ", machine);
+    return false;
+  }
+  const std::shared_ptr<Engine> engine =
+      Engine::Load(*recipe, {static_cast<const char*>(plan), size}, &error.text);
+  std::string text;
+  if (!engine || !engine->Inspect(&text, &error.text)) return false;
+  Write(json, text);
+  return true;
+}
+
+// One write for each node: its backend, four counters and "reason=count" for each kind of
+// fallback, parted by spaces, then a line break and its name.
+TFTRT_EXPORT void TftrtStats(const TftrtSink* rows) {
+  for (const Counters* counters : Counters::All()) {
+    std::string row = Concat(counters->backend.load(), " ", counters->engine_runs.load(), " ",
+                             counters->engines_built.load(), " ", counters->engines_loaded.load(),
+                             " ", counters->build_failures.load());
+    for (size_t i = 0; i < kReasonCount; ++i) {
+      if (const int64_t count = counters->fallbacks[i]) {
+        row += Concat(" ", NameOf(static_cast<Reason>(i)), "=", count);
+      }
+    }
+    Write(rows, row + "\n" + counters->node);
+  }
+}
+
+}  // namespace tftrt_ext

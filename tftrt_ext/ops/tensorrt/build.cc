@@ -1,0 +1,179 @@
+// The native backend's builder: an ONNX model and one profile -> a plan.
+
+#ifdef TFTRT_EXT_WITH_TENSORRT
+
+#include <memory>
+#include <mutex>
+#include <type_traits>
+#include <vector>
+
+#include "NvOnnxParser.h"
+#include "tftrt_ext/ops/tensorrt/common.h"
+#include "tftrt_ext/ops/tensorrt/library.h"
+
+namespace tftrt_ext::tensorrt {
+namespace {
+
+// Later parsers read weights where they are. Earlier ones open the bundle as external data.
+template <typename Parser>
+auto Parse(Parser& parser, const TftrtSpec& spec, int) -> decltype(parser.parseModelProto()) {
+  bool ok = parser.loadModelProto(spec.model, spec.model_size, spec.model_path);
+  for (int64_t i = 0; ok && i < spec.weight_count; ++i) {
+    const TftrtTensor& weight = spec.weights[i];
+    ok = parser.loadInitializer(weight.name, weight.data, ByteSize(weight));
+  }
+  return ok && parser.parseModelProto();
+}
+
+template <typename Parser>
+bool Parse(Parser& parser, const TftrtSpec& spec, long) {
+  return parser.parse(spec.model, spec.model_size, spec.model_path);
+}
+
+// The 64-bit call came in the course of TensorRT 10, and the 32-bit one went with 11.
+template <typename Profile>
+auto SetValues(Profile& profile, const char* name, nv::OptProfileSelector which,
+               const int64_t* values, int32_t count, int)
+    -> decltype(profile.setShapeValuesV2(name, which, values, count)) {
+  return profile.setShapeValuesV2(name, which, values, count);
+}
+
+template <typename Profile>
+bool SetValues(Profile& profile, const char* name, nv::OptProfileSelector which,
+               const int64_t* values, int32_t count, long) {
+  const std::vector<int32_t> narrow(values, values + count);
+  return std::equal(narrow.begin(), narrow.end(), values) &&
+         profile.setShapeValues(name, which, narrow.data(), count);
+}
+
+bool SetRange(const nv::ITensor& tensor, const TftrtTensor& input, const TftrtRange& range,
+              nv::IOptimizationProfile& profile) {
+  for (const auto& [which, numbers] : {std::pair(nv::OptProfileSelector::kMIN, range.min),
+                                       std::pair(nv::OptProfileSelector::kOPT, range.opt),
+                                       std::pair(nv::OptProfileSelector::kMAX, range.max)}) {
+    nv::Dims dims{};
+    if (tensor.isShapeTensor()) {
+      if (!input.is_shape || !SetValues(profile, input.name, which, numbers, range.count, 0)) {
+        return false;
+      }
+    } else if (!input.is_shape && input.rank > 0) {
+      if (!ToDims(numbers, range.count, &dims) || !profile.setDimensions(input.name, which, dims)) {
+        return false;
+      }
+    }
+  }
+  return true;
+}
+
+bool AddProfile(const TftrtSpec& spec, const nv::INetworkDefinition& network, nv::IBuilder& builder,
+                nv::IBuilderConfig& config, const TftrtSink* error) {
+  nv::IOptimizationProfile* profile = builder.createOptimizationProfile();
+  for (int i = 0; i < network.getNbInputs(); ++i) {
+    const nv::ITensor& tensor = *network.getInput(i);
+    const std::string name = tensor.getName();
+    int64_t at = 0;
+    while (at < spec.input_count && name != spec.inputs[at].name) ++at;
+    if (at == spec.input_count) return Logger::Fail(error, "the segment has no input " + name);
+    if (tensor.isShapeTensor() && !spec.inputs[at].is_shape) {
+      return Logger::Fail(error,
+                          "the values of " + name + " decide a shape, but it is no shape input");
+    }
+    if (!SetRange(tensor, spec.inputs[at], spec.ranges[at], *profile)) {
+      return Logger::Fail(error, "TensorRT refused the profile of " + name);
+    }
+  }
+  return network.getNbInputs() == 0 || config.addOptimizationProfile(profile) >= 0 ||
+         Logger::Fail(error, "TensorRT refused the profile");
+}
+
+void Configure(const TftrtSpec& spec, nv::IBuilderConfig& config) {
+  config.clearFlag(nv::BuilderFlag::kTF32);  // It has the 10-bit mantissa of FP16.
+  config.setBuilderOptimizationLevel(spec.optimization_level);
+  config.setProfilingVerbosity(nv::ProfilingVerbosity::kDETAILED);
+  if (spec.workspace_bytes > 0) {
+    config.setMemoryPoolLimit(nv::MemoryPoolType::kWORKSPACE, spec.workspace_bytes);
+  }
+  if (spec.hardware_compatible) {
+    config.setHardwareCompatibilityLevel(nv::HardwareCompatibilityLevel::kAMPERE_PLUS);
+  }
+  if (spec.version_compatible) config.setFlag(nv::BuilderFlag::kVERSION_COMPATIBLE);
+}
+
+std::unique_ptr<nv::ITimingCache> ReadTimings(const TftrtSpec& spec,
+                                              const nv::IBuilderConfig& config) {
+  std::string bytes;
+  const TftrtSink sink = SinkTo(&bytes);
+  spec.read_timings(spec.timings, &sink);
+  return std::unique_ptr<nv::ITimingCache>(
+      config.createTimingCache(bytes.empty() ? nullptr : bytes.data(), bytes.size()));
+}
+
+// Other builds may have stored theirs in the meantime.
+void WriteTimings(const TftrtSpec& spec, const nv::IBuilderConfig& config, nv::ITimingCache& own) {
+  static std::mutex mutex;
+  std::lock_guard lock(mutex);
+  if (const auto latest = ReadTimings(spec, config)) own.combine(*latest, false);
+  if (const std::unique_ptr<nv::IHostMemory> bytes{own.serialize()}) {
+    spec.write_timings(spec.timings, bytes->data(), bytes->size());
+  }
+}
+
+}  // namespace
+
+int32_t Build(const TftrtSpec* spec, const TftrtSink* plan, const TftrtSink* error) {
+  const TensorRtLibrary& library = TensorRtLibrary::Get();
+  Logger::Clear();
+  if (!library.create_parser) return Logger::Fail(error, library.why_no_parser);
+  Allocator allocator(*spec);
+  const std::unique_ptr<nv::IBuilder> builder(
+      static_cast<nv::IBuilder*>(library.create_builder(Logger::Get(), NV_TENSORRT_VERSION)));
+  if (!builder) return Logger::Fail(error, "cannot create TensorRT's builder");
+  builder->setGpuAllocator(&allocator);
+
+#if NV_TENSORRT_MAJOR < 10
+  constexpr auto kTyping = nv::NetworkDefinitionCreationFlag::kEXPLICIT_BATCH;
+#else
+  constexpr auto kTyping = nv::NetworkDefinitionCreationFlag::kSTRONGLY_TYPED;
+#endif
+  const std::unique_ptr<nv::INetworkDefinition> network(
+      builder->createNetworkV2(1u << static_cast<int>(kTyping)));
+  if (!network) return Logger::Fail(error, "cannot create a TensorRT network");
+  std::unique_ptr<nv::ITimingCache> timings;  // Must outlive the configuration.
+  const std::unique_ptr<nv::IBuilderConfig> config(builder->createBuilderConfig());
+  const std::unique_ptr<nvonnxparser::IParser> parser(static_cast<nvonnxparser::IParser*>(
+      library.create_parser(network.get(), Logger::Get(), NV_ONNX_PARSER_VERSION)));
+  if (!config || !parser) return Logger::Fail(error, "cannot create TensorRT's ONNX parser");
+
+  // The first flag, under its changing names, keeps instance normalization off a cuDNN plugin.
+  parser->setFlags(parser->getFlags() | 1);
+  if (!Parse(*parser, *spec, 0)) {
+    std::string message = "TensorRT cannot parse the graph";
+    for (int i = 0; i < parser->getNbErrors(); ++i) {
+      const nvonnxparser::IParserError& found = *parser->getError(i);
+      message += Concat("; node ", found.node(), ", ", found.func(), ": ", found.desc());
+    }
+    return Logger::Fail(error, message);
+  }
+
+  Configure(*spec, *config);
+#if NV_TENSORRT_MAJOR < 10
+  ConfigureWeakTyping(*spec, *network, *config);
+#endif
+  if (!AddProfile(*spec, *network, *builder, *config, error)) return false;
+  timings = ReadTimings(*spec, *config);
+  if (!timings || !config->setTimingCache(*timings, false)) {  // They are another GPU's.
+    timings.reset(config->createTimingCache(nullptr, 0));
+    if (timings) config->setTimingCache(*timings, false);
+    Logger::Clear();
+  }
+
+  const std::unique_ptr<nv::IHostMemory> built(builder->buildSerializedNetwork(*network, *config));
+  if (!built) return Logger::Fail(error, "TensorRT cannot build the engine");
+  if (timings) WriteTimings(*spec, *config, *timings);
+  plan->write(plan->self, built->data(), built->size());
+  return true;
+}
+
+}  // namespace tftrt_ext::tensorrt
+
+#endif  // TFTRT_EXT_WITH_TENSORRT

@@ -1,0 +1,31 @@
+// Finds TensorRT's libraries when they are first wanted, so that the ops load without them.
+
+#ifndef TFTRT_EXT_OPS_TENSORRT_LIBRARY_H_
+#define TFTRT_EXT_OPS_TENSORRT_LIBRARY_H_
+
+#include <cstdint>
+#include <string>
+
+namespace tftrt_ext {
+
+// Folders to look in before the system's, parted by colons.
+void SetTensorRtFolders(const std::string& folders);
+
+// Of the headers that the native backend was compiled against. Empty if it was left out.
+const char* CompiledTensorRtVersion();
+
+struct TensorRtLibrary {
+  static const TensorRtLibrary& Get();
+
+  std::string why_not;  // Empty if it loaded.
+  std::string version;
+  void* (*create_runtime)(void* logger, int32_t version) = nullptr;
+  void* (*create_builder)(void* logger, int32_t version) = nullptr;
+  // Null without the parser's library. Plans can still be run then.
+  void* (*create_parser)(void* network, void* logger, int version) = nullptr;
+  std::string why_no_parser;
+};
+
+}  // namespace tftrt_ext
+
+#endif  // TFTRT_EXT_OPS_TENSORRT_LIBRARY_H_

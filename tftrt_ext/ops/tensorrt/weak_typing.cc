@@ -1,0 +1,105 @@
+// TensorRT 8.6 chooses each layer's precision itself. backends/weak_typing.py does the same.
+
+#ifdef TFTRT_EXT_WITH_TENSORRT
+
+#include <string_view>
+#include <unordered_set>
+#include <vector>
+
+#include "tftrt_ext/ops/tensorrt/common.h"
+
+#if NV_TENSORRT_MAJOR < 10
+
+namespace tftrt_ext::tensorrt {
+namespace {
+
+using Layers = std::vector<nv::ILayer*>;
+
+// The parser names one layer after each node. The others that it adds have no name of their own.
+bool IsHelper(const nv::ILayer& layer) {
+  return std::string_view(layer.getName()).rfind("(Unnamed Layer*", 0) == 0 ||
+         layer.getType() == nv::LayerType::kCONSTANT;
+}
+
+bool IsQuantization(const nv::ILayer* layer) {
+  return layer->getType() == nv::LayerType::kQUANTIZE ||
+         layer->getType() == nv::LayerType::kDEQUANTIZE;
+}
+
+bool Gives(const nv::ILayer& layer, nv::DataType type) {
+  return layer.getNbOutputs() > 0 && layer.getOutput(0)->getType() == type;
+}
+
+// The layers of the named nodes, with the helpers that lead to them and from them.
+std::unordered_set<nv::ILayer*> LayersOf(const TftrtSpec& spec, const Layers& layers) {
+  const std::unordered_set<std::string_view> names(spec.float32_nodes,
+                                                   spec.float32_nodes + spec.float32_node_count);
+  std::unordered_set<nv::ILayer*> chosen;
+  std::unordered_set<nv::ITensor*> given, taken;
+  for (nv::ILayer* layer : layers) {
+    bool follows = false;
+    for (int i = 0; i < layer->getNbInputs(); ++i) follows |= given.count(layer->getInput(i)) > 0;
+    if (!names.count(layer->getName()) && !(follows && IsHelper(*layer))) continue;
+    chosen.insert(layer);
+    for (int i = 0; i < layer->getNbOutputs(); ++i) given.insert(layer->getOutput(i));
+  }
+  for (auto at = layers.rbegin(); at != layers.rend(); ++at) {
+    nv::ILayer* layer = *at;
+    const bool leads = layer->getNbOutputs() > 0 && taken.count(layer->getOutput(0));
+    if (!chosen.count(layer) && !(leads && IsHelper(*layer))) continue;
+    chosen.insert(layer);
+    for (int i = 0; i < layer->getNbInputs(); ++i) taken.insert(layer->getInput(i));
+  }
+  return chosen;
+}
+
+}  // namespace
+
+void ConfigureWeakTyping(const TftrtSpec& spec, nv::INetworkDefinition& network,
+                         nv::IBuilderConfig& config) {
+  // Without this, an engine with dynamic shapes can have one execution context only.
+  config.setPreviewFeature(nv::PreviewFeature::kPROFILE_SHARING_0806, true);
+  // These libraries cost much memory, and would have to be of TensorRT's own CUDA version.
+  nv::TacticSources sources = config.getTacticSources();
+  for (const auto source :
+       {nv::TacticSource::kCUBLAS, nv::TacticSource::kCUBLAS_LT, nv::TacticSource::kCUDNN}) {
+    sources &= ~(1u << static_cast<int>(source));
+  }
+  config.setTacticSources(sources);
+
+  Layers layers;
+  bool has_half = false;
+  for (int i = 0; i < network.getNbLayers(); ++i) {
+    layers.push_back(network.getLayer(i));
+    has_half |= Gives(*layers.back(), nv::DataType::kHALF);
+  }
+  for (int i = 0; i < network.getNbInputs(); ++i) {
+    has_half |= network.getInput(i)->getType() == nv::DataType::kHALF;
+  }
+  if (std::any_of(layers.begin(), layers.end(), IsQuantization)) {
+    config.setFlag(nv::BuilderFlag::kINT8);
+  }
+  const bool is_fp32 = std::string_view(spec.precision) == "FP32";
+  if (is_fp32 && !has_half) return;
+
+  // An FP32 graph needs the flag for its own half tensors, but must not be changed by it.
+  config.setFlag(nv::BuilderFlag::kFP16);
+  const std::unordered_set<nv::ILayer*> chosen = LayersOf(spec, layers);
+  for (nv::ILayer* layer : layers) {
+    if ((is_fp32 || chosen.count(layer)) && Gives(*layer, nv::DataType::kFLOAT) &&
+        !IsQuantization(layer)) {
+      // A cast's precision would be taken for its input's type.
+      const nv::LayerType type = layer->getType();
+      if (type != nv::LayerType::kCAST && type != nv::LayerType::kIDENTITY) {
+        layer->setPrecision(nv::DataType::kFLOAT);
+      }
+      layer->setOutputType(0, nv::DataType::kFLOAT);
+      config.setFlag(nv::BuilderFlag::kPREFER_PRECISION_CONSTRAINTS);
+    }
+  }
+}
+
+}  // namespace tftrt_ext::tensorrt
+
+#endif  // NV_TENSORRT_MAJOR < 10
+#endif  // TFTRT_EXT_WITH_TENSORRT

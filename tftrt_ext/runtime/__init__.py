@@ -1,0 +1,35 @@
+"""The op library's Python side. Importing it registers the ops. See docs/runtime.md."""
+
+from tftrt_ext.runtime.host import BACKENDS, intercept, on_live_request
+from tftrt_ext.runtime.library import LIBRARY_PATH, ops
+from tftrt_ext.runtime.loaded import Loaded, build_plans, inspect_plan, load, redirect, run
+from tftrt_ext.runtime.status import (
+    BackendInfo,
+    NodeStats,
+    backend_info,
+    compiled_tensorrt,
+    cuda_graph_launches,
+    default_backend,
+    stats,
+)
+
+__all__ = [
+    "BACKENDS",
+    "LIBRARY_PATH",
+    "BackendInfo",
+    "Loaded",
+    "NodeStats",
+    "backend_info",
+    "build_plans",
+    "compiled_tensorrt",
+    "cuda_graph_launches",
+    "default_backend",
+    "inspect_plan",
+    "intercept",
+    "load",
+    "on_live_request",
+    "ops",
+    "redirect",
+    "run",
+    "stats",
+]

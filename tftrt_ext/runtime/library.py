@@ -1,0 +1,59 @@
+"""Opens the op library, which registers the ops, and declares ops/python_api.cc to ctypes."""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import POINTER, c_char_p, c_int32, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from tftrt_ext.backends.interface import Sink, Table
+
+_REBUILD = (
+    "Build it against the installed TensorFlow: pip install --no-build-isolation --no-deps "
+    "--force-reinstall . in the source folder of tftrt_ext."
+)
+
+
+def find(folder: Path, tensorflow_version: str) -> Path:
+    """The library's name holds the TensorFlow that it needs, so a wrong one is never opened."""
+    wanted = ".".join(tensorflow_version.split(".")[:2])
+    found = {p.stem.partition("_tf")[2]: p for p in folder.glob("libtftrt_ext_tf*.so")}
+    if wanted in found:
+        return found[wanted]
+    built_for = f"is compiled for TensorFlow {', '.join(sorted(found))}" if found else "is missing"
+    raise ImportError(
+        f"The op library of tftrt_ext {built_for}, and this is TensorFlow {tensorflow_version}. "
+        + _REBUILD
+    )
+
+
+LIBRARY_PATH = find(Path(__file__).parents[1] / "ops", tf.__version__)
+try:
+    ops: Any = tf.load_op_library(str(LIBRARY_PATH))
+except tf.errors.NotFoundError as error:
+    raise ImportError(
+        f"{LIBRARY_PATH} was compiled for another build of TensorFlow than this one. {_REBUILD}"
+    ) from error
+
+api = ctypes.CDLL(str(LIBRARY_PATH))
+
+_Sink = POINTER(Sink)
+for _name, (_result, *_arguments) in {
+    "TftrtSetHost": (None, c_void_p, c_char_p),
+    "TftrtCloseHost": (None,),
+    "TftrtSetIntercepted": (None, c_char_p, c_int32),
+    "TftrtCompiledTensorRt": (c_char_p,),
+    "TftrtCudaGraphLaunches": (c_int64,),
+    "TftrtFindBackend": (POINTER(Table), c_char_p, c_int32, _Sink),
+    "TftrtLoad": (c_void_p, c_char_p, c_char_p, _Sink),
+    "TftrtUnload": (None, c_void_p),
+    "TftrtRedirect": (c_int32, c_char_p, c_char_p, _Sink),
+    "TftrtBuildPlan": (c_int32, c_char_p, c_int64, c_char_p, c_void_p, c_char_p, *[_Sink] * 3),
+    "TftrtInspectPlan": (c_int32, *[c_char_p] * 3, c_size_t, c_char_p, c_void_p, _Sink, _Sink),
+    "TftrtStats": (None, _Sink),
+}.items():
+    getattr(api, _name).restype = _result
+    getattr(api, _name).argtypes = _arguments

@@ -1,0 +1,137 @@
+"""Loads a bundle without a SavedModel around it, to run its segments and build their plans."""
+
+from __future__ import annotations
+
+import json
+import os
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import tensorflow as tf
+
+from tftrt_ext.backends.interface import Received
+from tftrt_ext.bundle import Bundle
+from tftrt_ext.errors import InputError, StateError
+from tftrt_ext.runtime import status
+from tftrt_ext.runtime.host import BACKENDS
+from tftrt_ext.runtime.library import api, ops
+from tftrt_ext.segments import Plan, Segment
+
+# Each build holds a copy of the weights, and they disturb each other's timing of kernels.
+_MAX_PARALLEL_BUILDS = 4
+
+
+class Loaded:
+    """Keeps a bundle's segments and engines until it is closed or collected."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        error = Received()
+        holder = api.TftrtLoad(bundle.digest.encode(), os.fsencode(bundle.path), error)
+        if not holder:
+            raise InputError(str(error))
+        self.bundle = bundle
+        self._unload = weakref.finalize(self, api.TftrtUnload, holder)
+        self._unload.atexit = False
+        keys = bundle.keys
+        self._segments = {
+            segment.name: (keys[segment.name], segment) for segment in bundle.segments
+        }
+
+    def close(self) -> None:
+        self._unload()
+
+    def __enter__(self) -> Loaded:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _find(self, name: str) -> tuple[str, Segment]:
+        if not self._unload.alive:
+            raise StateError(f"{self.bundle.path} has been closed; load it again")
+        if name not in self._segments:
+            raise InputError(f"{self.bundle.path} has no segment {name!r}: {list(self._segments)}")
+        return self._segments[name]
+
+
+def load(bundle: Bundle) -> Loaded:
+    """Its plans load when they are first needed."""
+    return Loaded(bundle)
+
+
+def run(loaded: Loaded, name: str, inputs: Sequence[Any]) -> list[tf.Tensor] | None:
+    """Runs the op eagerly. None where the original ops would have to answer."""
+    key, segment = loaded._find(name)
+    if len(inputs) != len(segment.inputs):
+        raise InputError(f"{name} takes {len(segment.inputs)} inputs, not {len(inputs)}")
+    tensors = [
+        tf.convert_to_tensor(value, binding.dtype)
+        for value, binding in zip(inputs, segment.inputs, strict=True)
+    ]
+    count = sum(not binding.is_shape for binding in segment.inputs)
+    ok, outputs = ops.tftrt_ext_trt_engine_op(
+        inputs=tensors[:count],
+        shape_values=tensors[count:],
+        segment=key,
+        Tout=[tf.as_dtype(binding.dtype) for binding in segment.outputs],
+    )
+    return list(outputs) if ok else None
+
+
+def redirect(key: str, loaded: Loaded, name: str) -> None:
+    """From now on the node with that key runs the other segment, and keeps it loaded."""
+    error = Received()
+    if not api.TftrtRedirect(key.encode(), loaded._find(name)[0].encode(), error):
+        raise InputError(str(error))
+
+
+def build_plans(
+    loaded: Loaded,
+    name: str,
+    *,
+    backend: str | None = None,
+    timing_cache: str | os.PathLike[str] | None = None,
+) -> list[Plan | str]:
+    """A plan for each of the segment's profiles, or the builder's message where there is none.
+
+    `timing_cache` is a file that is read if it exists, and written with what the builds add.
+    """
+    key, segment = loaded._find(name)
+    chosen, gpu = _prepare(backend)
+    timings = os.fsencode(timing_cache or "")
+
+    def build(index: int) -> Plan | str:
+        target, data, error = Received(), Received(), Received()
+        if api.TftrtBuildPlan(key.encode(), index, chosen, gpu, timings, target, data, error):
+            return Plan(index, str(target), data.data)
+        return str(error)
+
+    with ThreadPoolExecutor(min(_MAX_PARALLEL_BUILDS, os.cpu_count() or 1)) as pool:
+        return list(pool.map(build, range(len(segment.profiles))))
+
+
+def inspect_plan(loaded: Loaded, name: str, plan: Plan, *, backend: str | None = None) -> Any:
+    """The JSON of TensorRT's engine inspector, parsed: each layer with its tactic and formats."""
+    key, _ = loaded._find(name)
+    chosen, gpu = _prepare(backend)
+    data, text, error = bytes(plan.data), Received(), Received()
+    target = plan.target.encode()
+    if not api.TftrtInspectPlan(key.encode(), target, data, len(data), chosen, gpu, text, error):
+        raise StateError(f"cannot inspect the plan of {name}: {error}")
+    return json.loads(str(text), strict=False)  # TensorRT 8.6 leaves control characters in names.
+
+
+def _prepare(backend: str | None) -> tuple[bytes, int | None]:
+    """The backend's name, and the address of the runtime's GPU if there is one."""
+    name = backend or status.default_backend()
+    if name is None:
+        reasons = "; ".join(f"{n}: {status.backend_info(n).why_not}" for n in BACKENDS[:-1])
+        raise StateError(f"there is a GPU, but no TensorRT to build engines with ({reasons})")
+    if why_not := status.backend_info(name).why_not:
+        raise StateError(f"the backend {name} cannot be used: {why_not}")
+    if name == "onnxruntime" or not status.has_gpu():
+        return name.encode(), None
+    with tf.init_scope(), tf.device("GPU"):
+        return name.encode(), int(ops.tftrt_ext_device_address())

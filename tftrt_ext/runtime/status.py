@@ -1,0 +1,94 @@
+"""What the runtime has done, and what it could use on this machine."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from tftrt_ext.backends.interface import Received
+from tftrt_ext.errors import InputError
+from tftrt_ext.runtime.host import BACKENDS
+from tftrt_ext.runtime.library import api
+
+
+@dataclass(frozen=True)
+class NodeStats:
+    """One engine node's counters, since the process started."""
+
+    node: str
+    backend: str | None
+    """The one last chosen for it. None until it has had one."""
+    engine_runs: int
+    fallback_runs: int
+    engines_built: int
+    engines_loaded: int
+    build_failures: int
+    fallback_reasons: dict[str, int]
+
+
+def stats() -> list[NodeStats]:
+    """One row for each engine node that this process has built or loaded."""
+    rows = Received()
+    api.TftrtStats(rows)
+    return [_parse_row(row.decode()) for row in rows.writes]
+
+
+def _parse_row(row: str) -> NodeStats:
+    fields, _, node = row.partition("\n")
+    backend, runs, built, loaded, failures, *fallbacks = fields.split(" ")
+    reasons = {name: int(count) for name, count in (field.split("=") for field in fallbacks)}
+    return NodeStats(
+        node=node,
+        backend=backend or None,
+        engine_runs=int(runs),
+        fallback_runs=sum(reasons.values()),
+        engines_built=int(built),
+        engines_loaded=int(loaded),
+        build_failures=int(failures),
+        fallback_reasons=reasons,
+    )
+
+
+def cuda_graph_launches() -> int:
+    """How many of this process's engine runs replayed a CUDA graph."""
+    return api.TftrtCudaGraphLaunches()
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    name: str
+    version: str | None
+    """Of the library that was found. None if the backend cannot be used."""
+    why_not: str | None
+
+
+def backend_info(name: str) -> BackendInfo:
+    """Loads the backend's library, if that has not happened yet."""
+    if name not in BACKENDS:
+        raise InputError(
+            f"unknown backend {name!r}. Set TFTRT_EXT_BACKEND to one of {', '.join(BACKENDS)}, "
+            "or leave it unset."
+        )
+    why_not = Received()
+    if table := api.TftrtFindBackend(name.encode(), False, why_not):
+        return BackendInfo(name, table.contents.version.decode(), None)
+    return BackendInfo(name, None, str(why_not))
+
+
+def compiled_tensorrt() -> str | None:
+    """The version of the headers that the native backend was compiled against, if it was."""
+    return api.TftrtCompiledTensorRt().decode() or None
+
+
+def has_gpu() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))
+
+
+def default_backend() -> str | None:
+    """The one that TFTRT_EXT_BACKEND names, or the best here. None for a GPU with no TensorRT."""
+    if name := os.environ.get("TFTRT_EXT_BACKEND"):
+        return backend_info(name).name
+    table = api.TftrtFindBackend(b"", has_gpu(), Received())
+    return table.contents.name.decode() if table else None
