@@ -145,6 +145,7 @@ setup(
         "onnx>=1.18",
         "onnx-ir>=1.2",
         "onnxruntime>=1.23",
+        "tqdm",
     ],
     ext_modules=[Extension("tftrt_ext.ops.libtftrt_ext", [str(source) for source in SOURCES])],
     cmdclass={"build_ext": BuildOps},

@@ -1,7 +1,11 @@
 """Small hand-made segments."""
 
 import dataclasses
+import os
+import subprocess
+import sys
 import uuid
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,6 +15,7 @@ from tftrt_ext import runtime
 from tftrt_ext.profiles import Profile
 from tftrt_ext.segments import Binding, EngineOptions, Form, Segment
 
+ROOT = Path(__file__).parents[2]
 WEIGHTS = np.random.default_rng(0).normal(size=(32, 16)).astype(np.float32)
 
 
@@ -117,3 +122,17 @@ def counts(segment):
     assert row.fallback_runs == sum(row.fallback_reasons.values())
     names = "engine_runs", "engines_built", "engines_loaded", "build_failures"
     return {name: getattr(row, name) for name in names if getattr(row, name)} | row.fallback_reasons
+
+
+def run_python(script, *arguments, **environment):
+    """Runs it in a process of its own, which must succeed, and returns what it logged."""
+    result = subprocess.run(
+        [sys.executable, "-c", script, *map(str, arguments)],
+        cwd=ROOT,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert result.returncode == 0, result.stderr[-4000:]
+    return result.stderr

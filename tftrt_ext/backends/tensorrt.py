@@ -181,7 +181,8 @@ class TensorRt:
 
 def _parse(parser: Any, spec: Spec) -> None:
     # The first flag, under its changing names, keeps instance normalization off a cuDNN plugin.
-    parser.flags |= 1
+    if hasattr(parser, "flags"):
+        parser.flags |= 1
     model, path = view(spec.model, spec.model_size), spec.model_path.decode()
     # Later parsers read weights where they are. Earlier ones open the bundle as external data.
     if hasattr(parser, "load_initializer"):

@@ -134,10 +134,14 @@ void Engine::CaptureIfRepeated(const Shapes& shapes, const Context& ran) {
 
   uint64_t hash = 0;
   for (const int64_t number : shapes) hash = (hash + number) * 0x9e3779b97f4a7c15;
-  Sighting& sighting = sightings_[(hash >> 32) % sightings_.size()];
-  if (sighting.hash != hash) sighting = {hash, 0};
-  if (++sighting.count < kRunsBeforeCapture) return;
-  sighting.count = 0;
+  auto sighting = std::find_if(sightings_.begin(), sightings_.end(),
+                               [&](const Sighting& seen) { return seen.hash == hash; });
+  if (sighting == sightings_.end()) {
+    sighting = sightings_.begin() + next_sighting_++ % sightings_.size();
+    *sighting = {hash, 0};
+  }
+  if (++sighting->count < kRunsBeforeCapture) return;
+  sighting->count = 0;
   if (IsBuildInProgress()) return;
 
   std::string error;

@@ -58,7 +58,8 @@ class Engine {
     uint64_t hash = 0;
     int count = 0;
   };
-  std::array<Sighting, 64> sightings_;
+  std::array<Sighting, 64> sightings_;  // The latest shapes that have no graph.
+  size_t next_sighting_ = 0;
 };
 
 }  // namespace tftrt_ext
