@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tftrt_ext.graph import Graph, Node, Ref, Shape, TensorSpec
-from tftrt_ext.savedmodel import attrs, protos, shapes, tf1_flow
+from tftrt_ext.savedmodel import attrs, constant_ops, protos, shapes, tf1_flow
 from tftrt_ext.savedmodel.flat import ARG, Flat, Names, Op, unique
 from tftrt_ext.savedmodel.folding import Folder, Values
 from tftrt_ext.savedmodel.inline import inline, without_identities
@@ -98,7 +98,9 @@ def _with_static_sizes(flat: Flat, constants: Values) -> tuple[Flat, Values]:
         for ref in op.refs
         if ref in constants
     }
-    added = {new.node: shapes.constant(new.node, constants[old]) for old, new in moved.items()}
+    added = {
+        new.node: constant_ops.constant(new.node, constants[old]) for old, new in moved.items()
+    }
     flat = flat.but(ops={**flat.ops, **added}).rewired(moved).pruned()
     return flat, {new: constants[old] for old, new in moved.items()}
 

@@ -18,6 +18,11 @@ def graph_ref(tensor_name: str) -> Ref:
     return Ref(node, int(port or 0))
 
 
+def placeholder(name: str, spec: TensorSpec) -> Op:
+    attr = {"dtype": attrs.of_type(spec.dtype), "shape": attrs.of_shape(spec.shape)}
+    return Op(name, "Placeholder", attr=attr, outputs=(spec,))
+
+
 def read_nodes(nodes: Iterable[NodeDef], functions: Functions) -> dict[str, Op]:
     """The nodes of a GraphDef, in the order given."""
     return {node.name: _read_node(node, functions, graph_ref) for node in nodes}

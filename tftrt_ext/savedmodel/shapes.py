@@ -11,8 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from tftrt_ext.graph import Ref, TensorSpec
-from tftrt_ext.savedmodel import attrs, protos
-from tftrt_ext.savedmodel.flat import Flat, Op
+from tftrt_ext.savedmodel import attrs, constant_ops, protos
+from tftrt_ext.savedmodel.flat import Flat, Names, Op
 from tftrt_ext.savedmodel.tf_internals import GraphDef
 
 _LARGEST_SHAPE_CONSTANT = 256
@@ -22,30 +22,23 @@ _OPAQUE = ("resource", "variant")
 def infer(flat: Flat, constants: Mapping[Ref, np.ndarray], skip: set[str]) -> Flat:
     """The same function with the fullest shapes. The nodes in `skip` keep the ones they have."""
     proto = GraphDef()
+    names = Names()
     stand_ins: dict[Ref, Ref] = {}
-    for index, op in enumerate(flat.ops.values()):
-        tensors = (*op.inputs, *op.refs)
-        if op.op == "ResourceGather" and op.inputs[0] in constants:
-            op = as_plain_gather(op, flat.spec(op.inputs[1]), Ref(f"axis{index}"))
-            protos.write_node(
-                constant(f"axis{index}", np.int32(op.get("batch_dims"))), proto.node.add()
-            )
-            stand_ins[op.inputs[2]] = op.inputs[2]
-        elif (
-            op.name in skip
-            or not op.is_pure
-            or any(ref in constants for ref in op.refs)
-            or any(flat.spec(ref).dtype in _OPAQUE for ref in tensors)
-        ):
-            for ref in op.refs:
-                stand_ins[ref] = Ref(f"n{index}_{ref.port}")
-                source = _source(stand_ins[ref].node, flat.spec(ref), constants.get(ref))
-                protos.write_node(source, proto.node.add())
-            continue
-        stand_ins |= {ref: Ref(f"n{index}", ref.port) for ref in op.refs}
-        inputs = tuple(stand_ins[ref] for ref in op.inputs)
-        node = op.but(name=f"n{index}", inputs=inputs, after=(), device="", type_info=None)
-        protos.write_node(node, proto.node.add())
+    for op in flat.ops.values():
+        gathers = op.op in constant_ops.HANDLE_GATHERS and op.inputs[0] in constants
+        opaque = any(flat.spec(ref).dtype in _OPAQUE for ref in (*op.inputs, *op.refs))
+        inferable = gathers or (op.is_pure and not opaque)
+        known = any(ref in constants for ref in op.refs)
+        if op.name in skip or known or not op.inputs or not inferable:
+            nodes = [_source(names.fresh("n"), flat.spec(r), constants.get(r)) for r in op.refs]
+            stand_ins |= {ref: Ref(node.name) for ref, node in zip(op.refs, nodes, strict=True)}
+        else:
+            inputs = tuple(stand_ins[ref] for ref in op.inputs)
+            node = op.but(name=names.fresh("n"), inputs=inputs, after=(), device="", type_info=None)
+            nodes = constant_ops.on_values(node, flat.spec(op.inputs[-1]), names)
+            stand_ins |= dict(zip(op.refs, node.refs, strict=True))
+        for node in nodes:
+            protos.write_node(node, proto.node.add())
 
     proto.versions.producer = tf.version.GRAPH_DEF_VERSION
     graph = tf.Graph()
@@ -68,23 +61,6 @@ def infer(flat: Flat, constants: Mapping[Ref, np.ndarray], skip: set[str]) -> Fl
 def _source(name: str, spec: TensorSpec, value: np.ndarray | None) -> Op:
     if value is not None:
         if value.size <= _LARGEST_SHAPE_CONSTANT:
-            return constant(name, value)
-        spec = TensorSpec(tf.as_dtype(value.dtype).name, value.shape)
-    attr = {"dtype": attrs.of_type(spec.dtype), "shape": attrs.of_shape(spec.shape)}
-    return Op(name, "Placeholder", attr=attr)
-
-
-def constant(name: str, value: np.ndarray | np.generic) -> Op:
-    spec = TensorSpec(tf.as_dtype(value.dtype).name, value.shape)
-    return Op(name, "Const", attr=attrs.of_constant(np.asarray(value)), outputs=(spec,))
-
-
-def as_plain_gather(op: Op, indices: TensorSpec, axis: Ref) -> Op:
-    """A `ResourceGather` whose first input is now the variable's value."""
-    attr = {
-        "Tparams": op.attr["dtype"],
-        "Tindices": attrs.of_type(indices.dtype),
-        "Taxis": attrs.of_type("int32"),
-        "batch_dims": attrs.with_defaults(op.op, op.attr)["batch_dims"],
-    }
-    return op.but(op="GatherV2", inputs=(*op.inputs, axis), attr=attr)
+            return constant_ops.constant(name, value)
+        spec = constant_ops.spec_of(value)
+    return protos.placeholder(name, spec)

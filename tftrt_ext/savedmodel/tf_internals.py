@@ -8,6 +8,7 @@ from tensorflow.core.framework.function_pb2 import FunctionDef, FunctionDefLibra
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.op_def_pb2 import OpDef
+from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.core.framework.variable_pb2 import VariableDef
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, TensorInfo
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
@@ -33,6 +34,7 @@ __all__ = [
     "SavedObject",
     "SavedObjectGraph",
     "TensorInfo",
+    "TensorProto",
     "TrackableObjectGraph",
     "VariableDef",
     "fingerprint",

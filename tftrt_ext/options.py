@@ -1,0 +1,66 @@
+"""TF-TRT's parameter types, and the checks on the converter's arguments."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from typing import NamedTuple
+
+from tftrt_ext import calibration
+from tftrt_ext.errors import InputError
+
+DEFAULT_TRT_MAX_WORKSPACE_SIZE_BYTES = 2**63 - 513
+"""As in TF-TRT, this means no limit but the GPU's memory."""
+
+
+class TrtPrecisionMode:
+    FP32 = "FP32"
+    FP16 = "FP16"
+    BF16 = "BF16"
+    INT8 = "INT8"
+    FP8 = "FP8"
+
+    @staticmethod
+    def supported_precision_modes() -> list[str]:
+        return [*calibration.PRECISIONS, *(name.lower() for name in calibration.PRECISIONS)]
+
+
+class TrtConversionParams(NamedTuple):
+    """Six of the converter's arguments as one value. Given one, the converter ignores those six."""
+
+    max_workspace_size_bytes: int = DEFAULT_TRT_MAX_WORKSPACE_SIZE_BYTES
+    precision_mode: str = TrtPrecisionMode.FP32
+    minimum_segment_size: int = 3
+    maximum_cached_engines: int = 1
+    use_calibration: bool = True
+    allow_build_at_runtime: bool = True
+
+
+DEFAULT_TRT_CONVERSION_PARAMS = TrtConversionParams()
+
+
+def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:
+    """Old scripts write sizes as floats, such as 8e9."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        whole = isinstance(value, numbers.Integral) or float(value).is_integer()
+        number = int(value) if whole else None  # type: ignore[call-overload]
+        if number is not None and least <= number and (most is None or number <= most):
+            return number
+    limits = f"from {least} up" if most is None else f"from {least} to {most}"
+    raise InputError(f"{name} must be a whole number {limits}, not {value!r}.")
+
+
+def workspace_bytes(limit: object) -> int:
+    """0 for no limit."""
+    size = whole_number("max_workspace_size_bytes", 0 if limit is None else limit, 0)
+    return 0 if size >= DEFAULT_TRT_MAX_WORKSPACE_SIZE_BYTES else size
+
+
+def denied_ops() -> frozenset[str]:
+    return frozenset(op.strip() for op in os.environ.get("TF_TRT_OP_DENYLIST", "").split(","))
+
+
+def most_engines() -> int:
+    name = "TF_TRT_MAX_ALLOWED_ENGINES"
+    text = os.environ.get(name, "").strip() or "20"
+    return whole_number(name, int(text) if text.isdecimal() else text, 0)

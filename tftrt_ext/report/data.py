@@ -1,0 +1,149 @@
+"""The report as JSON values. docs/report.md lists the keys."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tftrt_ext.planning import FunctionPlan, ModelPlan
+from tftrt_ext.report import work
+from tftrt_ext.report.blocks import blocks
+from tftrt_ext.segment import partition
+from tftrt_ext.segments import Segment
+
+Report = dict[str, Any]
+
+_MOST_CANDIDATES = 12
+
+
+def describe(
+    plan: ModelPlan, segments: Sequence[Segment], examples: Mapping[str, work.InputShapes]
+) -> Report:
+    """`examples` has the input shapes of a typical request, for the signatures that saw any."""
+    functions = plan.functions()
+    ops: dict[str, Counter[str]] = {}
+    converted = 0
+    for function in functions:
+        for at in function.placements:
+            nodes = function.analysis.graph.nodes
+            ops[at.segment] = Counter(nodes[name].op for name in at.region.nodes)
+            converted += sum(nodes[name].op != "Identity" for name in at.region.nodes)
+    outside = left_out(plan)
+    shapes = {
+        key: examples.get(key) or work.assumed(plan.source.inputs(key)) for key in plan.signatures
+    }
+    return {
+        "version": 1,
+        "model": plan.source.folder.name,
+        "signatures": {
+            key: {"shapes": shapes[key], "shapes_were_seen": key in examples}
+            for key in plan.signatures
+        },
+        "nodes": {"in_engines": converted, "total": converted + sum(g["count"] for g in outside)},
+        "multiply_adds": work.multiply_adds(functions, shapes),
+        "engines": [
+            describe_engine(segment) | {"ops": dict(ops[segment.name].most_common())}
+            for segment in segments
+        ],
+        "left_out": outside,
+        "gains": _gains(functions),
+        "functions": [{"signature": f.signature, "name": f.label, **blocks(f)} for f in functions],
+        "accuracy": None,
+        "speed": None,
+    }
+
+
+def describe_engine(segment: Segment) -> dict[str, Any]:
+    notes = segment.notes
+    plans = defaultdict(list)
+    for plan in segment.plans:
+        plans[plan.profile].append({"target": plan.target, "bytes": len(plan.data)})
+    return {
+        "name": segment.name,
+        "precision": segment.precision,
+        "inputs": [dataclasses.asdict(binding) for binding in segment.inputs],
+        "outputs": [dataclasses.asdict(binding) for binding in segment.outputs],
+        "profiles": [
+            {**dataclasses.asdict(profile), "text": str(profile), "plans": plans[index]}
+            for index, profile in enumerate(segment.profiles)
+        ],
+        "build_errors": list(notes.get("build_errors", ())),
+        "live_requests": segment.live_requests,
+        "algorithm": notes.get("algorithm"),
+        "activations": [
+            {"name": name, "range": limit, **notes.get("histograms", {}).get(name, {})}
+            for name, limit in notes.get("ranges", {}).items()
+        ],
+        "quantized_share": (
+            notes["quantized_multiply_adds"] / notes["multiply_adds"]
+            if notes.get("multiply_adds")
+            else None
+        ),
+        "float_layers": [
+            {"node": layer["tf_node"], "reason": layer["reason"]}
+            for layer in notes.get("layers", ())
+            if not layer["quantized"]
+        ],
+        "budget": notes.get("budget"),
+        "timing": notes.get("timing"),
+    }
+
+
+def left_out(plan: ModelPlan) -> list[dict[str, Any]]:
+    """The nodes that stay in TensorFlow, by op and reason, the largest group first."""
+    groups = defaultdict(list)
+    for function in plan.functions():
+        for name, reason in function.reasons.items():
+            if (op := function.analysis.graph.nodes[name].op) != "Identity":
+                groups[op, reason].append(name)
+    return [
+        {"op": op, "reason": reason, "count": len(nodes), "nodes": nodes}
+        for (op, reason), nodes in sorted(groups.items(), key=lambda item: -len(item[1]))
+    ]
+
+
+def _gains(functions: Sequence[FunctionPlan]) -> list[dict[str, Any]]:
+    """What supporting each refused op would bring, found by cutting the graph again without it."""
+    saved: Counter[str] = Counter()
+    gained: Counter[str] = Counter()
+    for function in functions:
+        graph = function.analysis.graph
+        candidates = Counter(
+            node.op
+            for node in (
+                graph.nodes[name] for name in function.refusals if name in function.reasons
+            )
+            if node.name not in function.bodies
+            and node.outputs
+            and all(
+                spec.dtype not in _NEVER for spec in (*map(graph.spec, node.inputs), *node.outputs)
+            )
+        )
+        if not candidates:
+            continue
+        engines, nodes = _count(function, None)
+        for op, _ in candidates.most_common(_MOST_CANDIDATES):
+            engines_then, nodes_then = _count(function, op)
+            saved[op] += engines - engines_then
+            gained[op] += nodes_then - nodes
+    ranked = sorted(gained, key=lambda op: (-saved[op], -gained[op]))
+    return [
+        {"op": op, "engines_saved": saved[op], "nodes_gained": gained[op]}
+        for op in ranked
+        if gained[op] > 0
+    ]
+
+
+_NEVER = ("string", "resource", "variant")
+
+
+def _count(function: FunctionPlan, supported: str | None) -> tuple[int, int]:
+    graph = function.analysis.graph
+    refusals = {k: v for k, v in function.refusals.items() if graph.nodes[k].op != supported}
+    regions = partition(
+        graph, refusals, minimum_size=function.minimum_size, most_regions=sys.maxsize
+    ).regions
+    return len(regions), sum(len(region.nodes) for region in regions)

@@ -1,0 +1,135 @@
+"""The report for a terminal."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from tftrt_ext.report.data import Report
+
+
+def text(report: Report, width: int = 100, *, detailed: bool = True) -> list[str]:
+    wrapped = []
+    for line in _lines(report, detailed):
+        line = "".join(char if char.isprintable() else " " for char in line)
+        indent = " " * (len(line) - len(line.lstrip()) + 4)
+        options = {"subsequent_indent": indent, "break_on_hyphens": False}
+        wrapped += textwrap.wrap(line, max(width, 20), **options) or [""]  # type: ignore[arg-type]
+    return wrapped
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def share(part: Mapping[str, int]) -> str:
+    """Never 100% unless it is all."""
+    return f"{1000 * part['in_engines'] // part['total'] / 10:g}%"
+
+
+def size(number: float) -> str:
+    for unit in ("B", "KB", "MB"):
+        if number < 1000:
+            return f"{number:.3g} {unit}"
+        number /= 1000
+    return f"{number:.3g} GB"
+
+
+def tensors(bindings: Sequence[Mapping[str, Any]]) -> str:
+    def one(binding: Mapping[str, Any]) -> str:
+        dims = ", ".join("?" if dim is None else str(dim) for dim in binding["shape"])
+        return f"{binding['dtype']}[{dims}]" + " (a shape)" * binding["is_shape"]
+
+    return ", ".join(map(one, bindings))
+
+
+def plans(profile: Mapping[str, Any]) -> str:
+    found = [f"plan of {size(plan['bytes'])} for {plan['target']}" for plan in profile["plans"]]
+    return "; ".join(found) or "no plan, so it is built at run time"
+
+
+def tuning(profile: Mapping[str, Any]) -> str:
+    return " ".join(str(list(dims)) for dims in profile["opt"])
+
+
+def gain(entry: Mapping[str, Any]) -> str:
+    fewer = entry["engines_saved"]
+    merged = f", and need {count(fewer, 'engine node')} fewer" if fewer > 0 else ""
+    return f"Supporting {entry['op']} would convert {count(entry['nodes_gained'], 'more node')}{merged}."
+
+
+def budget(result: Mapping[str, Any]) -> str:
+    return (
+        f"max_error={result['max_error']:g} was {'met' if result['met'] else 'NOT met'}: "
+        f"{result['metric']} {result['error']:.3g}, "
+        f"with {count(len(result['moved']), 'layer')} returned to float"
+    )
+
+
+def accuracy_lines(result: Mapping[str, Any]) -> Iterator[str]:
+    verdict = "passed" if result["passed"] else "FAILED"
+    yield f"Accuracy on {count(result['requests'], 'request')}, on {result['backend']}: {verdict}"
+    for row in result["outputs"]:
+        yield (
+            f"  {row['signature']}/{row['output']}: {row['metric']} {row['error']:.3g} "
+            f"(limit {result['tolerance']:g}), largest difference {row['largest_difference']:.3g}"
+        )
+    yield from (f"  {problem}" for problem in result["problems"])
+
+
+def speed_lines(result: Mapping[str, Any]) -> Iterator[str]:
+    yield f"Median time of a call, on {result['backend']} ({result['device']}):"
+    for row in result["requests"]:
+        shapes = " ".join(f"{name}{list(dims)}" for name, dims in row["shapes"].items())
+        outcome = row["problem"] or f"{row['before_ms'] / row['after_ms']:.2f} times the speed"
+        yield f"  {shapes}: {row['before_ms']:.3g} ms before, {row['after_ms']:.3g} ms after: {outcome}"
+
+
+def _lines(report: Report, detailed: bool) -> Iterator[str]:
+    headline = count(len(report["engines"]), "engine node")
+    if report.get("nodes", {}).get("total"):
+        nodes = report["nodes"]
+        headline += (
+            f", with {nodes['in_engines']:,} of {count(nodes['total'], 'node')} ({share(nodes)})"
+        )
+    if report.get("multiply_adds", {}).get("total"):
+        headline += f" and {share(report['multiply_adds'])} of the multiply-adds"
+    yield headline
+    for engine in report["engines"]:
+        yield ""
+        yield from _engine(engine, detailed)
+    if result := next((e["budget"] for e in report["engines"] if e["budget"]), None):
+        yield from ("", budget(result))
+    if report.get("left_out"):
+        yield from ("", "In TensorFlow:")
+        for group in report["left_out"]:
+            example = f" (such as {group['nodes'][0]})" * detailed
+            yield f"  {group['count']} x {group['op']}: {group['reason']}{example}"
+        yield from map(gain, report["gains"][:1])
+    if report.get("accuracy"):
+        yield from ("", *accuracy_lines(report["accuracy"]))
+    if report.get("speed"):
+        yield from ("", *speed_lines(report["speed"]))
+
+
+def _engine(engine: Mapping[str, Any], detailed: bool) -> Iterator[str]:
+    yield f"{engine['name']}: {engine['precision']}, {tensors(engine['inputs'])} -> {tensors(engine['outputs'])}"
+    if detailed and engine.get("ops"):
+        yield "  " + ", ".join(f"{number} {op}" for op, number in engine["ops"].items())
+    for profile in engine["profiles"]:
+        tuned = f", tuned for {tuning(profile)}" * (profile["min"] != profile["max"])
+        yield f"  profile {profile['text']}{tuned}: {plans(profile)}"
+    yield from (f"  {error}" for error in engine["build_errors"])
+    if engine["live_requests"]:
+        yield f"  calibrates on its first {count(engine['live_requests'], 'request')}"
+    if engine["quantized_share"] is not None:
+        yield f"  {engine['quantized_share']:.1%} of its multiply-adds are in 8 bits"
+    if detailed:
+        by_reason: dict[str, list[str]] = {}
+        for layer in engine["float_layers"]:
+            by_reason.setdefault(layer["reason"], []).append(layer["node"])
+        for reason, nodes in by_reason.items():
+            yield f"  {count(len(nodes), 'layer')} in float, such as {nodes[0]}: {reason}"
+    if timing := engine["timing"]:
+        yield f"  {timing['engine_ms']:.3g} ms, against {timing['original_ms']:.3g} ms for its original ops"

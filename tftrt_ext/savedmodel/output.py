@@ -1,0 +1,109 @@
+"""Write a model folder so that it appears whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from google.protobuf import message
+
+from tftrt_ext.errors import InputError
+from tftrt_ext.savedmodel import locate
+from tftrt_ext.savedmodel.source import Source
+from tftrt_ext.savedmodel.tf_internals import FingerprintException, SavedModel, fingerprint
+
+_FINGERPRINT = "fingerprint.pb"
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def check_destination(destination: Path, source: Path) -> None:
+    inner, outer = destination.resolve(), source.resolve()
+    if inner.is_relative_to(outer) or outer.is_relative_to(inner):
+        relation = "is" if inner == outer else "is inside, or holds,"
+        raise InputError(f"{destination} {relation} the source model. Save to another folder.")
+    if inner.exists() and not (
+        inner.is_dir() and (locate.is_saved_model(inner) or not any(inner.iterdir()))
+    ):
+        raise InputError(
+            f"{destination} exists and is not a SavedModel, so it is not replaced. "
+            "Save to a new or empty folder."
+        )
+
+
+@contextlib.contextmanager
+def atomic_folder(destination: Path) -> Iterator[Path]:
+    """An empty folder that takes the destination's place, in one step, if the block succeeds."""
+    destination = destination.resolve()
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        # The leading dot keeps a server that polls for numbered versions from seeing it.
+        scratch = Path(tempfile.mkdtemp(prefix=f".{destination.name}.", dir=destination.parent))
+    except OSError as error:
+        raise InputError(f"Cannot write to {destination.parent}: {error.strerror}.") from None
+    try:
+        folder = scratch / "new"
+        folder.mkdir()
+        yield folder
+        for path in (*folder.rglob("*"), folder):
+            _flush(path)
+        if not destination.exists():
+            folder.rename(destination)
+        elif not _exchange(folder, destination):
+            destination.rename(scratch / "old")
+            try:
+                folder.rename(destination)
+            except BaseException:
+                (scratch / "old").rename(destination)
+                raise
+        _flush(destination.parent)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders atomically. False where the file system cannot."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    paths = (_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second))
+    return rename is not None and rename(*paths, _RENAME_EXCHANGE) == 0
+
+
+def carry_files(source: Source, folder: Path, *, link: bool = False) -> None:
+    """Everything of the source but its graph: copied, or for a temporary model linked."""
+    replaced = {*locate.PROTO_FILES, _FINGERPRINT, *(f"assets/{n}" for n in source.stale_assets)}
+    for directory, _, files in os.walk(source.folder, followlinks=True):
+        relative = Path(directory).relative_to(source.folder)
+        (folder / relative).mkdir(exist_ok=True)
+        for name in (relative / file for file in files):
+            if name.as_posix() in replaced:
+                continue
+            if link:
+                (folder / name).symlink_to(source.folder / name)
+            else:
+                shutil.copyfile(source.folder / name, folder / name)
+    (folder / "assets").mkdir(exist_ok=True)
+
+
+def write_graph(proto: SavedModel, folder: Path) -> None:
+    try:
+        (folder / locate.PROTO_FILES[0]).write_bytes(proto.SerializeToString(deterministic=True))
+    except message.EncodeError:
+        raise InputError(
+            "More than 2 GB of constants would stay in the graph, which a SavedModel cannot hold. "
+            "Keep the weights in variables."
+        ) from None
+    # TensorFlow cannot fingerprint a graph that names a function in TF1's way; loading needs none.
+    with contextlib.suppress(FingerprintException):
+        (folder / _FINGERPRINT).write_bytes(fingerprint(str(folder)))

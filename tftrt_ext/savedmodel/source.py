@@ -1,0 +1,143 @@
+"""The SavedModel to convert: opened, checked, and never written to."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path, PurePath
+
+import numpy as np
+import tensorflow as tf
+
+from tftrt_ext.errors import InputError
+from tftrt_ext.graph import TensorSpec
+from tftrt_ext.savedmodel import attrs, locate
+from tftrt_ext.savedmodel.library import Library
+from tftrt_ext.savedmodel.tf_internals import MetaGraphDef, SavedModel, registered_op
+from tftrt_ext.savedmodel.unconvert import unconvert
+
+_ASSETS_COLLECTION = "saved_model_assets"
+_NOT_SIGNATURES = ("__saved_model_init_op", "__saved_model_train_op")
+
+
+class Source:
+    def __init__(self, folder: str | os.PathLike[str], tags: str | Iterable[str] | None) -> None:
+        self.folder = Path(os.fsdecode(folder)).absolute()
+        self.proto = locate.read_proto(self.folder)
+        self.index = _choose_meta_graph(self.proto, tags, self.folder)
+        self.meta_graph = self.proto.meta_graphs[self.index]
+        _list_assets(self.meta_graph)
+        self.stale_assets = unconvert(self.meta_graph, self.folder / "assets")
+        """Files of an earlier conversion, which the output does not need."""
+        self._check_assets()
+        self.library = Library(self.meta_graph.graph_def.library)
+        self.library.check_nesting()
+        self._check_ops()
+        self._checkpoint = self._open_checkpoint()
+        self._values: dict[str, np.ndarray] = {}
+
+    @property
+    def tags(self) -> list[str]:
+        return list(self.meta_graph.meta_info_def.tags)
+
+    def choose_signatures(self, wanted: str | Sequence[str] | None) -> list[str]:
+        """`serving_default` comes first, since data that names no signature is for it."""
+        keys = [key for key in self.meta_graph.signature_def if key not in _NOT_SIGNATURES]
+        keys.sort(key=lambda key: (key != "serving_default", key))
+        if not keys:
+            raise InputError(
+                f"{self.folder} has no signatures. Save it again with "
+                "tf.saved_model.save(model, folder, signatures=...)."
+            )
+        chosen = [wanted] if isinstance(wanted, str) else list(dict.fromkeys(wanted or keys))
+        for key in chosen:
+            if key not in keys:
+                raise InputError(f"{self.folder} has no signature {key!r}. It has: {keys}.")
+        return chosen
+
+    def inputs(self, key: str) -> dict[str, TensorSpec]:
+        """By name, sorted, which is the order in which a loaded signature lists them."""
+        return {
+            name: TensorSpec(attrs.dtype_name(info.dtype), attrs.shape_of(info.tensor_shape))
+            for name, info in sorted(self.meta_graph.signature_def[key].inputs.items())
+        }
+
+    def has_value(self, key: str) -> bool:
+        return self._checkpoint is not None and self._checkpoint.has_tensor(key)
+
+    def value(self, key: str) -> np.ndarray:
+        """One tensor of the checkpoint, read once."""
+        if key not in self._values:
+            try:
+                value = self._checkpoint.get_tensor(key)
+            except (tf.errors.OpError, IndexError, RuntimeError, ValueError) as error:
+                raise InputError(
+                    f"The weights in {self.folder / 'variables'} are truncated or damaged "
+                    f"({getattr(error, 'message', error)}). Copy or export the model again."
+                ) from None
+            # NumPy's own bytes type would drop trailing zeros.
+            self._values[key] = np.asarray(value, object if isinstance(value, bytes) else None)
+            self._values[key].flags.writeable = False
+        return self._values[key]
+
+    def _open_checkpoint(self) -> tf.compat.v1.train.NewCheckpointReader:
+        folder = self.folder / "variables"
+        if not self.meta_graph.HasField("saver_def"):
+            return None
+        shards = sorted(file.name for file in folder.glob("variables.data-*-of-*"))
+        count = shards[0].rpartition("-")[2] if shards else "00001"
+        expected = [f"variables.data-{i:05d}-of-{count}" for i in range(int(count))]
+        for name in ("variables.index", *expected):
+            if not (folder / name).is_file():
+                raise InputError(f"{folder / name} is missing. Copy or export the model again.")
+        try:
+            return tf.compat.v1.train.NewCheckpointReader(str(folder / "variables"))
+        except (tf.errors.OpError, IndexError, RuntimeError, ValueError):
+            raise InputError(
+                f"{folder / 'variables.index'} is damaged. Copy or export the model again."
+            ) from None
+
+    def _check_assets(self) -> None:
+        for asset in self.meta_graph.asset_file_def:
+            name = PurePath(asset.filename)
+            if name.is_absolute() or ".." in name.parts:
+                raise InputError(
+                    f"The asset {asset.filename!r} points outside {self.folder}. "
+                    "Export the model again, so that its assets lie in its own folder."
+                )
+            if not (self.folder / "assets" / name).exists():
+                raise InputError(
+                    f"{self.folder / 'assets' / name} is missing. Copy or export the model again."
+                )
+
+    def _check_ops(self) -> None:
+        graph = self.meta_graph.graph_def
+        bodies = [graph.node, *(function.node_def for function in graph.library.function)]
+        used = {node.op for body in bodies for node in body} - self.library.functions.keys()
+        if unknown := sorted(op for op in used if registered_op(op) is None):
+            raise InputError(
+                f"{self.folder} uses ops that this process has not registered: "
+                f"{', '.join(unknown)}. Import the package that defines them (tensorflow_text, "
+                "say) or call tf.load_op_library, then convert."
+            )
+
+
+def _choose_meta_graph(proto: SavedModel, tags: str | Iterable[str] | None, folder: Path) -> int:
+    offered = [sorted(meta_graph.meta_info_def.tags) for meta_graph in proto.meta_graphs]
+    if not tags and len(offered) == 1:
+        return 0
+    wanted = sorted({tags} if isinstance(tags, str) and tags else set(tags or ["serve"]))
+    if wanted not in offered:
+        raise InputError(
+            f"{folder} has no graph with the tags {wanted}. It has: {', '.join(map(str, offered))}."
+        )
+    return offered.index(wanted)
+
+
+def _list_assets(meta_graph: MetaGraphDef) -> None:
+    """TF1 lists assets in a collection, which loaders ignore once `asset_file_def` has an entry."""
+    if _ASSETS_COLLECTION in meta_graph.collection_def:
+        if not meta_graph.asset_file_def:
+            for packed in meta_graph.collection_def[_ASSETS_COLLECTION].any_list.value:
+                packed.Unpack(meta_graph.asset_file_def.add())
+        del meta_graph.collection_def[_ASSETS_COLLECTION]

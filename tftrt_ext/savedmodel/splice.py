@@ -1,0 +1,155 @@
+"""Replace a region by `ok, outputs = TRTEngineOp(inputs)` and `If(ok, outputs, original ops)`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tftrt_ext.graph import Graph, Ref, Region, TensorSpec
+from tftrt_ext.savedmodel import attrs, constant_ops, control_flow, op_names
+from tftrt_ext.savedmodel.flat import ARG, Flat, Names, Op, call, function_of, unique
+from tftrt_ext.savedmodel.library import Library
+
+_LARGEST_INLINE_CONSTANT = 32
+"""Axes, paddings and the like stay in the graph, where Grappler and shape inference see them."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where one segment stands in one function."""
+
+    segment: str
+    region: Region
+    tensors: tuple[Ref, ...]
+    shape_values: tuple[Ref, ...]
+
+
+def constants_of(graph: Graph, region: Region) -> tuple[Ref, ...]:
+    read = (ref for name in region.nodes for ref in graph.nodes[name].inputs)
+    return unique(ref for ref in read if ref in graph.constants)
+
+
+def fallback_weights(graph: Graph, region: Region) -> dict[Ref, np.ndarray]:
+    """The constants that the original ops get from the bundle."""
+    values = {ref: graph.constants[ref] for ref in constants_of(graph, region)}
+    return {ref: value for ref, value in values.items() if value.size > _LARGEST_INLINE_CONSTANT}
+
+
+class Splicer:
+    def __init__(self, library: Library, keys: Mapping[str, str], *, trust_shapes: bool) -> None:
+        self._library = library
+        self._keys = keys
+        self._trust_shapes = trust_shapes
+        self._branches: dict[str, tuple[str, str]] = {}
+
+    def splice(self, flat: Flat, graph: Graph, placements: Sequence[Placement]) -> Flat:
+        names = Names(flat.ops)
+        ops = dict(flat.ops)
+        tensors: dict[Ref, Ref] = {}
+        controls: dict[str, tuple[str, ...]] = {}
+        for placement in placements:
+            engine, choice = self._nodes(flat, graph, placement, names)
+            for name in placement.region.nodes:
+                del ops[name]
+                controls[name] = (choice.name,)
+            ops |= {engine.name: engine, choice.name: choice}
+            tensors |= dict(zip(placement.region.outputs, choice.refs, strict=True))
+        return flat.but(ops=ops).rewired(tensors, controls).pruned()
+
+    def _nodes(self, flat: Flat, graph: Graph, at: Placement, names: Names) -> tuple[Op, Op]:
+        region, inside = at.region, set(at.region.nodes)
+
+        def dtypes(refs: Sequence[Ref]) -> attrs.AttrValue:
+            return attrs.of_types(graph.spec(ref).dtype for ref in refs)
+
+        engine = Op(
+            names.fresh(at.segment),
+            op_names.ENGINE,
+            (*at.tensors, *at.shape_values),
+            {
+                "segment": attrs.of_str(self._keys[at.segment]),
+                "Tin": dtypes(at.tensors),
+                "Tshape": dtypes(at.shape_values),
+                "Tout": dtypes(region.outputs),
+            },
+            (TensorSpec("bool", ()), *(_unshaped(graph.spec(ref)) for ref in region.outputs)),
+            unique(s for name in region.nodes for s in flat.ops[name].after if s not in inside),
+        )
+        if at.segment not in self._branches:
+            self._branches[at.segment] = self._add_branches(flat, graph, at)
+        then, otherwise = self._branches[at.segment]
+        outputs = tuple((graph if self._trust_shapes else flat).spec(ref) for ref in region.outputs)
+        attr = {
+            "Tcond": attrs.of_type("bool"),
+            "Tin": dtypes((*region.outputs, *region.inputs)),
+            "Tout": dtypes(region.outputs),
+            "then_branch": attrs.of_function(then),
+            "else_branch": attrs.of_function(otherwise),
+            "output_shapes": attrs.of_shapes(spec.shape for spec in outputs),
+            **control_flow.LOWER,
+        }
+        name = names.fresh(f"{at.segment}/result")
+        return engine, Op(name, "If", (*engine.refs, *region.inputs), attr, outputs)
+
+    def _add_branches(self, flat: Flat, graph: Graph, at: Placement) -> tuple[str, str]:
+        fallback = self._library.add("tftrt_fallback", self._fallback(flat, graph, at))
+
+        def args(prefix: str, refs: Sequence[Ref]) -> list[Op]:
+            specs = (_unshaped(graph.spec(ref)) for ref in refs)
+            return [Op(f"{prefix}_{i}", ARG, outputs=(spec,)) for i, spec in enumerate(specs)]
+
+        answers, inputs = args("answer", at.region.outputs), args("input", at.region.inputs)
+        given = {Ref(arg.name): arg.outputs[0] for arg in inputs}
+        original = call("original_ops", fallback, given, (arg.outputs[0] for arg in answers))
+        then = function_of(answers + inputs, (), (Ref(arg.name) for arg in answers))
+        otherwise = function_of(answers + inputs, [original], original.refs)
+        return self._library.add("tftrt_engine", then), self._library.add("tftrt_else", otherwise)
+
+    def _fallback(self, flat: Flat, graph: Graph, at: Placement) -> Flat:
+        """The original ops. Not inlined, so that the branch not taken is a single node."""
+        function, args = original_ops(flat, graph, at.region)
+        inputs = tuple(args[ref].node for ref in at.region.inputs)
+        ops = dict(function.ops)
+        if self._trust_shapes:
+            for name, ref in zip(inputs, at.region.inputs, strict=True):
+                ops[name] = ops[name].but(outputs=(graph.spec(ref),))
+        weights = fallback_weights(graph, at.region)
+        specs = tuple(constant_ops.spec_of(value) for value in weights.values())
+        attr = {
+            "segment": attrs.of_str(self._keys[at.segment]),
+            "dtypes": attrs.of_types(spec.dtype for spec in specs),
+            "shapes": attrs.of_shapes(spec.shape for spec in specs),
+        }
+        source = Op(Names(ops).fresh("weights"), op_names.WEIGHTS, attr=attr, outputs=specs)
+        function = function.but(
+            args=inputs, ops=ops | {source.name: source}, attr={"_noinline": attrs.of_bool(True)}
+        )
+        return function.rewired(
+            {args[ref]: new for ref, new in zip(weights, source.refs, strict=True)}
+        ).pruned()
+
+
+def original_ops(flat: Flat, graph: Graph, region: Region) -> tuple[Flat, dict[Ref, Ref]]:
+    """A region as a function of its inputs and weights, and the argument for each of those."""
+    names = Names(region.nodes)
+    specs = {ref: _unshaped(graph.spec(ref)) for ref in region.inputs}
+    specs |= {ref: constant_ops.spec_of(v) for ref, v in fallback_weights(graph, region).items()}
+    args = {ref: Op(names.fresh("input"), ARG, outputs=(spec,)) for ref, spec in specs.items()}
+    constants = {
+        ref: constant_ops.constant(names.fresh("constant"), graph.constants[ref])
+        for ref in constants_of(graph, region)
+        if ref not in args
+    }
+    stand_ins = {ref: Ref(op.name) for ref, op in (args | constants).items()}
+    body = list(constants.values())
+    for op in (flat.ops[name] for name in region.nodes):
+        inputs = tuple(stand_ins.get(ref, ref) for ref in op.inputs)
+        new = op.but(inputs=inputs, after=(), device="", outputs=tuple(map(_unshaped, op.outputs)))
+        body.extend(constant_ops.on_values(new, flat.spec(op.inputs[-1]), names))
+    return function_of(args.values(), body, region.outputs), {ref: stand_ins[ref] for ref in args}
+
+
+def _unshaped(spec: TensorSpec) -> TensorSpec:
+    return TensorSpec(spec.dtype, None)

@@ -1,0 +1,32 @@
+"""Time functions against each other."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+_WARM_UP, _FEWEST, _MOST = 3, 7, 300
+
+
+def median_milliseconds(
+    functions: Sequence[Callable[[], Any]], seconds: float = 1.0
+) -> list[float]:
+    """Each call is waited for. They take turns, so that a busy machine slows them alike."""
+
+    def once(function: Callable[[], Any]) -> float:
+        start = time.perf_counter()
+        function()
+        tf.test.experimental.sync_devices()
+        return (time.perf_counter() - start) * 1000
+
+    for function in list(functions) * _WARM_UP:
+        once(function)
+    rounds: list[list[float]] = []
+    deadline = time.perf_counter() + seconds
+    while len(rounds) < _FEWEST or (len(rounds) < _MOST and time.perf_counter() < deadline):
+        rounds.append([once(function) for function in functions])
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
