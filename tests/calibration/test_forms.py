@@ -1,5 +1,6 @@
 """Where Q/DQ pairs and casts go, and what the forms compute."""
 
+import dataclasses
 import time
 
 import numpy as np
@@ -235,3 +236,45 @@ def test_passes_take_linear_time():
         return time.process_time() - start
 
     assert seconds(800) < 24 * seconds(100)
+
+
+def uneven_net(name="net", residual=False):
+    """A few channels between its convolutions are far louder than the rest."""
+    net = Net([None, 16, 8, 8])
+    loudness = np.where(np.arange(32) < 2, 15.0, 1.0)
+
+    def write(x):
+        kernel = net.weights(32, 16, 1, 1, fan_in=16) * loudness[:, None, None, None]
+        return net.op("Conv", x, kernel, loudness / 10, kernel_shape=[1, 1])
+
+    x = net.op("Add", write("x"), write("x")) if residual else write("x")
+    x = net.op("MaxPool", net.op("Relu", x), name="pool", kernel_shape=[2, 2], strides=[2, 2])
+    kernel = net.weights(32, 16, 1, 1, fan_in=16) / loudness.reshape(2, 1, 16).repeat(
+        16, 1
+    ).reshape(32, 16, 1, 1)
+    return net.segment(net.op("Conv", x, kernel, kernel_shape=[1, 1], group=2), name=name)
+
+
+@pytest.mark.parametrize("residual", [False, True])
+def test_uneven_channels_are_equalized(residual):
+    original, data = uneven_net(residual=residual), batches(8, 16, 8, 8)
+    segment = calibrate(original, data)
+    assert "pool" in segment.notes["equalized"]
+    assert segment.forms["float"].model is original.forms["float"].model
+    model, recipe = (
+        original.forms["float"].model,
+        precision.Recipe(tuple(nets.quantized(segment)), segment.notes["ranges"]),
+    )
+    plain = dataclasses.replace(original, forms=precision.forms(model, "INT8", recipe=recipe))
+    expected = run(original, "float", data[0])
+    errors = [relative_error(run(s, "weak", data[0]), expected) for s in (segment, plain)]
+    assert errors[0] < 0.025 and errors[0] < errors[1] / 3
+
+
+def test_bias_correction_cancels_the_mean_error():
+    net = Net([None, 64, 4, 4])
+    original = net.segment(net.conv("x", 64, 16, 1))
+    data = [x + 20 for x in batches(64, 64, 4, 4)]
+    segment = calibrate(original, data)
+    error = run(segment, "weak", data[0]) - run(segment, "float", data[0])
+    assert np.abs(error.mean((0, 2, 3))).max() < 0.01

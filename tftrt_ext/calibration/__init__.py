@@ -2,6 +2,7 @@
 
 from tftrt_ext.calibration.cache import merge_calibration_caches, write_tensorrt_calibration_cache
 from tftrt_ext.calibration.data import Data
+from tftrt_ext.calibration.live import save_live_calibration
 from tftrt_ext.calibration.passes import collect_shapes
 from tftrt_ext.calibration.settings import PRECISIONS, Settings
 from tftrt_ext.calibration.stage import apply, cached_shapes, needs_data
@@ -15,5 +16,6 @@ __all__ = [
     "collect_shapes",
     "merge_calibration_caches",
     "needs_data",
+    "save_live_calibration",
     "write_tensorrt_calibration_cache",
 ]

@@ -47,7 +47,8 @@ def _is_one_value(batch: tuple | list, specs: Mapping[str, TensorSpec]) -> bool:
     """Whether a list is the rows of the only input, rather than a list of inputs."""
     if len(specs) != 1 or isinstance(batch, tuple):
         return False
-    depth, item = 0, batch
+    depth = 0
+    item: Any = batch
     while isinstance(item, tuple | list):
         depth, item = depth + 1, item[0] if item else None
     (spec,) = specs.values()

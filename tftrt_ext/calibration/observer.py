@@ -55,12 +55,7 @@ class Probe:
                 sizes = editor.derive("ReduceMax", [sizes], "peak", keepdims=0)
                 sizes.shape = ir.Shape(())
             editor.graph.outputs.append(sizes)
-        axes = {
-            name_of(layer.data): layer.channel_axis
-            for layer in layers.find_layers(model)
-            if layer.channel_axis is not None and layer.data.name in whole
-        }
-        return cls(editor.model, tensors, peaks, axes)
+        return cls(editor.model, tensors, peaks, _channel_axes(model, whole))
 
     def reduce(
         self,
@@ -83,6 +78,21 @@ class Probe:
             peak = float(next(extra))
             seen.peaks[name] = math.inf if math.isnan(peak) else max(peak, 0.0)
         return seen
+
+
+def _channel_axes(model: ir.Model, tensors: set[str]) -> dict[str, int]:
+    """For those of the tensors whose readers agree on one axis of channels."""
+    wanted: dict[str, set[int | None]] = {}
+    for layer in layers.find_layers(model):
+        wanted.setdefault(name_of(layer.data), set()).add(layer.channel_axis)
+    axes = {}
+    for name, value in ir.convenience.create_value_mapping(model.graph).items():
+        axis, *others = wanted.get(name, {1})  # The rest stand between convolutions.
+        if name not in tensors or axis is None or others or value.shape is None:
+            continue
+        if name in wanted or isinstance(value.shape[axis], int):
+            axes[name] = axis
+    return axes
 
 
 class Observer:

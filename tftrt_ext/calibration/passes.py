@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tftrt_ext import progress
+from tftrt_ext.calibration import gpu
 from tftrt_ext.calibration.batches import Batch
 from tftrt_ext.calibration.data import Data
 from tftrt_ext.calibration.observer import Observer, Probe, shapes_of
@@ -69,8 +70,6 @@ def observe(
     total: int | None = None,
 ) -> tuple[dict[str, Statistics], dict[str, str]]:
     """Each segment's statistics, and the kind of device that gathered them."""
-    from tftrt_ext.calibration import gpu
-
     observers: dict[str, Observer] = {}
     with contextlib.ExitStack() as stack:
         for segment in segments:

@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from tftrt_ext import precision
-from tftrt_ext.calibration import algorithms, smoothing
+from tftrt_ext.calibration import algorithms, equalization, smoothing
 from tftrt_ext.calibration.settings import Settings
 from tftrt_ext.calibration.statistics import Statistics
 from tftrt_ext.precision import layers, placement
 from tftrt_ext.precision.editing import PRODUCTS, name_of
 from tftrt_ext.precision.quantize import Recipe, Smoothing
 from tftrt_ext.profiles import Shapes
-from tftrt_ext.segments import Segment
+from tftrt_ext.segments import Form, Segment
 
 _REPORT_BINS = 32
 
@@ -41,7 +41,8 @@ class Plan:
         self.excluded = frozenset(layers.matching(self.model, settings.keep_float))
         self.measured = algorithms.choose_ranges(statistics, settings.range_algorithm)
         self.trained = placement.trained_ranges(self.model)
-        self.ranges = {**self.measured, **(given_ranges or {}), **self.trained}
+        self.stated = {**self.measured, **(given_ranges or {}), **self.trained}
+        self.ranges = dict(self.stated)
         self.work = _work(segment, shapes)
 
         found = layers.find_layers(self.model)
@@ -64,10 +65,28 @@ class Plan:
                 self.reasons[layer.name] = "the error budget moved it"
                 self.layers.append(layer)
 
+        self.channels = dict(statistics.channels)
+        self.equalized: list[str] = []
+        if settings.precision == "INT8":
+            self._equalize()
+
+    def _equalize(self) -> None:
+        """From here on, `model` and what is known of it describe the equalized graph."""
+        names = [layer.name for layer in self.layers]
+        free = {name: limit for name, limit in self.measured.items() if name not in self.trained}
+        self.model, divided = equalization.equalize(self.model, names, self.channels, free)
+        for name, factors in divided.items():
+            if name in self.channels and name in self.ranges:
+                self.channels[name] = seen = self.channels[name].divided_by(factors)
+                self.ranges[name] = min(self.ranges[name], float(seen.peak.max()))
+                self.equalized.append(name)
+        found = {layer.name: layer for layer in layers.find_layers(self.model)}
+        self.layers = [found[name] for name in names]
+
     @functools.cached_property
     def _smoothing(self) -> dict[str, Smoothing]:
         free = [layer for layer in self.layers if layer.data.name not in self.trained]
-        return smoothing.choose(free, self.statistics.channels, self.ranges)
+        return smoothing.choose(free, self.channels, self.ranges)
 
     def can_smooth(self) -> bool:
         return self.settings.precision == "INT8" and bool(self._smoothing)
@@ -79,7 +98,7 @@ class Plan:
             self.excluded,
             {
                 name: seen.total / seen.count
-                for name, seen in self.statistics.channels.items()
+                for name, seen in self.channels.items()
                 if name not in self.trained and np.isfinite(seen.total).all()
             },
             self._smoothing if smooth else {},
@@ -94,6 +113,7 @@ class Plan:
             peaks=self.statistics.peaks,
             recipe=recipe if recipe.layers else None,
         )
+        forms["float"] = Form(self.segment.forms["float"].model)
         weak = forms["weak"].model
         quantized = set(layers.quantized_products(weak))
         reached = self.settings.precision
@@ -101,7 +121,7 @@ class Plan:
             reached = "INT8" if any(n.op_type == "QuantizeLinear" for n in weak.graph) else "FP16"
         tensors = [name for name in placement.measured_tensors(self.model) if name in self.ranges]
         notes |= {
-            "ranges": {name: self.ranges[name] for name in tensors},
+            "ranges": {name: self.stated[name] for name in tensors},
             "histograms": {name: self._sketch(name) for name in tensors if name in self.measured},
             "layers": [
                 {
@@ -115,6 +135,7 @@ class Plan:
                 for node in self.model.graph
                 if node.op_type in PRODUCTS
             ],
+            "equalized": sorted(self.equalized),
             "smoothed": sorted(recipe.smoothing),
         }
         if self.work:

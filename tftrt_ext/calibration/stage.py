@@ -103,9 +103,9 @@ def _quantize(
     searches = settings.max_error is not None and known.budget is None
     calibrates = data is not None and settings.use_calibration and not known.is_cached
     if data is not None and calibrates:
-        batches = held_out.split(data) if searches else data
+        kept = held_out.split(data) if searches else data
         known.statistics, known.devices = passes.observe(
-            staged, segments, batches, shapes, histograms=True, total=data.count
+            staged, segments, kept, shapes, histograms=True, total=data.count
         )
         for name, seen in known.statistics.items():
             seen.shapes = Counter(shapes.get(name, seen.shapes))

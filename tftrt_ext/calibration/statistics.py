@@ -100,6 +100,11 @@ class Channels:
                 np.einsum("ncs,ncs->c", rows, rows).astype(float),
             )
 
+    def divided_by(self, factors: np.ndarray) -> Channels:
+        return Channels(
+            self.count, self.peak / factors, self.total / factors, self.squares / factors**2
+        )
+
     def __add__(self, other: Channels) -> Channels:
         return Channels(
             self.count + other.count,

@@ -90,7 +90,7 @@ def _activations(node: ir.Node) -> list[ir.Value]:
 
 def _around_statistics(model: ir.Model, peaks: Mapping[str, float]) -> set[ir.Node]:
     statistics: set[ir.Value] = set()
-    kept = set()
+    kept: set[ir.Node] = set()
     for node in model.graph:
         inputs = _activations(node)
         touched = [value in statistics for value in inputs]
@@ -123,7 +123,7 @@ def _starts_statistic(node: ir.Node) -> bool:
 
 def _before_exact_values(model: ir.Model) -> set[ir.Node]:
     exact: set[ir.Value] = set()
-    kept = set()
+    kept: set[ir.Node] = set()
     for node in reversed(model.graph):
         feeds = any(value in exact for value in node.outputs)
         if _needs_exact_inputs(node) or (feeds and node.op_type not in PRODUCTS | _BOUNDED):
@@ -160,7 +160,7 @@ def _out_of_range(model: ir.Model, peaks: Mapping[str, float]) -> set[ir.Node]:
         elif 0 < peak < HALF_TINY and not _is_harmless_when_tiny(value):
             tiny.add(value)
 
-    kept = set()
+    kept: set[ir.Node] = set()
     for node in model.graph:
         if node.op_type in _NOT_ARITHMETIC:
             continue

@@ -1,0 +1,159 @@
+"""Convert pretrained models, load each in a new process, and compare it with the original."""
+
+from __future__ import annotations
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+import tftrt_ext
+from benchmarks.accuracy import answer, inspection, models, samples
+from tftrt_ext import bundle
+from tftrt_ext.calibration.budget import cosine_distances
+from tftrt_ext.segments import Segment
+
+_COLUMNS = (
+    "Model | Conversion | Backend | Nodes | Quantized multiply-adds | Relative error | "
+    "Mean cosine distance | Worst | Top-1 agreement | Seconds to build"
+)
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
+    add = parser.add_argument
+    add("names", nargs="+", choices=models.NAMES)
+    add("--models", type=Path, required=True, help="where SavedModels are, or are exported to")
+    add("--images", type=Path, help="crops from `python -m benchmarks.accuracy.samples FILE.npz`")
+    add("--precisions", nargs="+", default=["INT8"], type=str.upper)
+    add("--algorithms", nargs="+", default=[None], help="calibration algorithms to compare")
+    add("--max-error", type=float, help="the error budget for INT8")
+    add("--baseline", action="store_true", help="also run ONNX Runtime's quantize_static")
+    add("--optimization-level", type=int, default=0)
+    add("--layers", type=Path, help="on a GPU, append the engine inspector's layers to this file")
+    return parser.parse_args()
+
+
+def data(name: str, images: Path | None) -> tuple[samples.Batches, samples.Batches]:
+    if name not in models.IMAGE_MODELS:
+        return samples.sentence_batches("calibration"), samples.sentence_batches("test")
+    crops = np.load(images) if images else samples.photographs()
+    return samples.image_batches(crops["calibration"], name), samples.image_batches(
+        crops["test"], name
+    )
+
+
+def figures(actual: np.ndarray, expected: np.ndarray) -> list[str]:
+    distances = cosine_distances(expected, actual)
+    return [
+        f"{np.linalg.norm(actual - expected) / np.linalg.norm(expected):.2g}",
+        f"{distances.mean():.2g}",
+        f"{distances.max():.2g}",
+        f"{np.mean(actual.argmax(1) == expected.argmax(1)):.1%}",
+    ]
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def quantized_share(segments: list[Segment]) -> str:
+    total = sum(segment.notes.get("multiply_adds", 0) for segment in segments)
+    part = sum(segment.notes.get("quantized_multiply_adds", 0) for segment in segments)
+    return f"{part / total:.1%}" if total else ""
+
+
+def measure(name: str, options: argparse.Namespace, scratch: Path) -> list[str]:
+    """Prints a model's rows, and returns remarks to print under the table."""
+    source = models.exported(name, options.models)
+    calibration, test = data(name, options.images)
+    expected = answer.logits(source, test)
+    remarks = []
+    for precision in options.precisions:
+        quantizes = precision in ("INT8", "FP8")
+        for algorithm in options.algorithms if quantizes else [None]:
+            budget = options.max_error if quantizes else None
+            label = ", ".join(
+                filter(None, [precision, algorithm, budget and f"max_error={budget}"])
+            )
+            start = time.perf_counter()
+            converter = tftrt_ext.TrtGraphConverterV2(
+                source,
+                precision_mode=precision,
+                use_dynamic_shape=True,
+                optimization_level=options.optimization_level,
+                calibration_algorithm=algorithm,
+                # The algorithms share one pass over the data. A budget must hold batches out.
+                calibration_cache=None if budget else scratch / "cache.json",
+                max_error=budget,
+            )
+            converter.convert()
+            shapes = {tuple(a.shape for a in batch.values()): batch for batch in calibration + test}
+            converter.build(list(shapes.values()), calibration if quantizes else None)
+            seconds = f"{time.perf_counter() - start:.0f}"
+            converted = scratch / f"converted{len(list(scratch.iterdir()))}"
+            converter.save(converted)
+
+            (file,) = (converted / "assets").glob("*.tftrt")
+            segments = list(bundle.read(file).segments)
+            actual, backend = answer.in_new_process(converted, test, scratch)
+            share = quantized_share(segments)
+            row(name, label, backend, len(segments), share, *figures(actual, expected), seconds)
+            if result := segments[0].notes.get("budget"):
+                shown = {key: value for key, value in result.items() if key != "sensitivity"}
+                remarks.append(f"{name}, {label}: {shown}")
+            if backend != "onnxruntime" and precision == "INT8":
+                on_cpu, _ = answer.in_new_process(converted, test, scratch, on_cpu=True)
+                row(
+                    name, label, "onnxruntime", len(segments), share, *figures(on_cpu, expected), ""
+                )
+                row(
+                    name,
+                    f"{label}, against the CPU backend",
+                    backend,
+                    "",
+                    "",
+                    *figures(actual, on_cpu),
+                    "",
+                )
+                remarks.append(inspect(name, bundle.read(file), options.layers))
+
+    if options.baseline and name in models.IMAGE_MODELS:
+        from benchmarks.accuracy import baseline
+
+        for per_channel in (False, True):
+            actual = baseline.answers(
+                segments[0], calibration, test, scratch, per_channel=per_channel
+            )
+            label = f"quantize_static, per_channel={per_channel}"
+            row(name, label, "", "", "", *figures(actual, expected), "")
+    return remarks
+
+
+def inspect(name: str, stored: bundle.Bundle, listing: Path | None) -> str:
+    segment, layers = stored.segments[0], inspection.engine_layers(stored)
+    if listing:
+        with listing.open("a") as file:
+            print(name, inspection.describe(layers), sep="\n", file=file)
+    found = inspection.int8_convolutions(segment, layers)
+    return (
+        f"{name}: calibrated on the {segment.notes.get('calibrated_on', 'cache')}; the engine has "
+        f"{len(layers)} layers, and has {sum(found.values())} of {len(found)} convolutions in INT8."
+    )
+
+
+def main() -> None:
+    options = parse()
+    row(_COLUMNS)
+    row(*["---"] * len(_COLUMNS.split("|")))
+    remarks = []
+    for name in options.names:
+        with tempfile.TemporaryDirectory() as scratch:
+            remarks += measure(name, options, Path(scratch))
+    print("", *remarks, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

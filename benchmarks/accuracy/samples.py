@@ -1,0 +1,115 @@
+"""Real photographs and short reviews, each split so that calibration never sees the test part."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.accuracy.models import TEXT_MODEL
+
+Batches = list[dict[str, np.ndarray]]
+
+_PHOTOGRAPHS = {
+    "calibration": (64, "astronaut coffee china hubble_deep_field camera immunohistochemistry"),
+    "test": (192, "chelsea rocket stereo_motorcycle flower retina coins"),
+}
+# A model wrote these. They carry no labels: the measure is agreement with the original.
+_CLAUSES = (
+    "the film is a joy from start to finish",
+    "i nearly fell asleep before the second act",
+    "the lead gives a warm and honest performance",
+    "the jokes are tired and the plot makes no sense",
+    "it runs for a little over two hours",
+    "every frame looks like a painting",
+    "nobody in the cast seems to want to be there",
+    "the ending left the whole room in tears",
+    "the script wastes a clever idea",
+    "it is neither as bad nor as good as they say",
+    "the score lifts even the quiet scenes",
+    "i would not sit through it again",
+    "the children loved the talking dog",
+    "the dialogue is stiff and far too long",
+    "a small story is told with great care",
+    "the sequel repeats all the old mistakes",
+    "the director clearly adores these people",
+    "the special effects look cheap",
+    "most of it takes place on a train",
+    "it is the best thriller i have seen in years",
+    "the twist can be seen from a mile away",
+    "the two friends are funny together",
+    "the pace drags badly in the middle",
+    "the documentary asks hard questions",
+    "this remake has no reason to exist",
+    "the costumes are simply gorgeous",
+    "the villain is more silly than frightening",
+    "i left the theater with a smile",
+    "the book was much better",
+    "the young actors are a revelation",
+    "the editing turns each fight into noise",
+    "it was shot in one long winter",
+)
+_JOINS = (", and ", ", but ", ". ", ", although ")
+
+
+def photographs() -> dict[str, np.ndarray]:
+    """Seeded 224 x 224 crops, as uint8, of photographs from scikit-image and scikit-learn."""
+    import skimage.data
+    from PIL import Image
+    from sklearn.datasets import load_sample_image
+
+    def load(name: str) -> Image.Image:
+        if name in ("china", "flower"):
+            return Image.fromarray(load_sample_image(f"{name}.jpg"))
+        pixels = getattr(skimage.data, name)()
+        return Image.fromarray(pixels[0] if isinstance(pixels, tuple) else pixels).convert("RGB")
+
+    rng = np.random.default_rng(0)
+    crops = {}
+    for part, (count, names) in _PHOTOGRAPHS.items():
+        images = [load(name) for name in names.split()]
+        found = []
+        for index in range(count):
+            image = images[index % len(images)]
+            side = int(min(image.size) * rng.uniform(0.5, 1))
+            left, top = (int(rng.integers(0, size - side + 1)) for size in image.size)
+            found.append(image.crop((left, top, left + side, top + side)).resize((224, 224)))
+        crops[part] = np.stack(found)
+    return crops
+
+
+def image_batches(crops: np.ndarray, model: str, size: int = 8) -> Batches:
+    if model == "vit":
+        mean, deviation = 0.5, 0.5
+    else:
+        mean, deviation = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+    images = ((crops / 255 - mean) / deviation).astype(np.float32)
+    return [{"images": images[start : start + size]} for start in range(0, len(images), size)]
+
+
+def sentence_batches(part: str) -> Batches:
+    """Batches of 8 reviews of 1 to 6 clauses, each batch padded to its longest."""
+    from huggingface_hub import hf_hub_download
+    from keras_hub.tokenizers import DistilBertTokenizer
+
+    tokenizer = DistilBertTokenizer(hf_hub_download(TEXT_MODEL, "vocab.txt"), lowercase=True)
+    clauses = _CLAUSES[:16] if part == "calibration" else _CLAUSES[16:]
+    rng = np.random.default_rng(0)
+    batches = []
+    for length in (1, 6, 2, 4, 3, 5) * (3 if part == "calibration" else 2):
+        rows = []
+        for _ in range(8):
+            first, *rest = rng.choice(clauses, length, replace=False)
+            text = first + "".join(rng.choice(_JOINS) + clause for clause in rest) + "."
+            words = np.asarray(tokenizer(str(text))).tolist()
+            rows.append([tokenizer.cls_token_id, *words, tokenizer.sep_token_id])
+        ids = np.zeros((len(rows), max(map(len, rows))), np.int32)
+        for index, row in enumerate(rows):
+            ids[index, : len(row)] = row
+        batches.append({"token_ids": ids, "padding_mask": (ids != 0).astype(np.int32)})
+    return batches
+
+
+if __name__ == "__main__":
+    np.savez_compressed(Path(sys.argv[1]), **photographs())

@@ -1,0 +1,167 @@
+"""Even out the channels of tensors between convolutions, without changing what the graph computes.
+
+relu(y / f) = relu(y) / f for f > 0, and likewise for pooling and for a sum. So a channel can be
+divided by f in the convolutions that write it, and multiplied by f in those that read it (Nagel et
+al., 2019). One scale then suits all channels, and the engine does no more work than before.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from tftrt_ext.calibration.statistics import Channels
+from tftrt_ext.precision.editing import (
+    FLOAT,
+    Editor,
+    constant,
+    magnitude,
+    name_of,
+    op_types,
+    operand,
+    operands,
+    readers,
+)
+
+_HOMOGENEOUS = op_types("Add AveragePool LeakyRelu MaxPool Relu")
+_STRENGTHS = (0.5, 0.75, 1.0)
+_WORTHWHILE_GAIN = 2.0
+_MOST_SPREAD = 16.0
+# Rescaled weights are stored beside the originals, so only this much of a model is rescaled.
+_ALLOWED_SHARE = 0.01
+_ALLOWED_WEIGHTS = 1 << 18
+
+
+@dataclass
+class _Stream:
+    """Tensors that must share their factors, with the convolutions that write and read them."""
+
+    values: list[ir.Value] = field(default_factory=list)
+    writers: list[ir.Node] = field(default_factory=list)
+    readers: list[ir.Node] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return sum(_kernel(node).size for node in (*self.writers, *self.readers))
+
+
+def equalize(
+    model: ir.Model,
+    layers: Collection[str],
+    channels: Mapping[str, Channels],
+    ranges: Mapping[str, float],
+) -> tuple[ir.Model, dict[str, np.ndarray]]:
+    """The new graph, and what each of its changed tensors is divided by, for each channel."""
+    editor = Editor(model)
+    options = []
+    for stream in _streams(editor.graph, frozenset(layers)):
+        inputs = [operand(node, 0).name for node in stream.readers]
+        if all(name in channels and name in ranges for name in inputs):
+            saved, factors = _best_factors(stream, channels, ranges)
+            if saved:
+                options.append((saved / stream.size, stream, factors))
+
+    weights = sum(np.size(constant(value)) for value in editor.graph.initializers.values())
+    allowance = max(_ALLOWED_WEIGHTS, _ALLOWED_SHARE * weights)
+    divided = {}
+    for _, stream, factors in sorted(options, key=lambda option: -option[0]):
+        if stream.size <= allowance:
+            allowance -= stream.size
+            _rescale(editor, stream, factors)
+            divided.update({name_of(value): factors for value in stream.values})
+    return (editor.finish() if divided else model), divided
+
+
+def _kernel(node: ir.Node) -> np.ndarray:
+    return np.asarray(constant(node.inputs[1]))
+
+
+def _streams(graph: ir.Graph, layers: frozenset[str]) -> list[_Stream]:
+    def is_rescalable(node: ir.Node | None) -> bool:
+        return (
+            node is not None
+            and node.op_type == "Conv"
+            and node.name in layers
+            and node.outputs[0].dtype == FLOAT
+            and all(constant(value) is not None for value in operands(node)[1:])
+        )
+
+    seen: set[ir.Value] = set()
+    found = []
+    for start in (node.outputs[0] for node in graph if is_rescalable(node)):
+        stream, waiting, is_closed = _Stream(), [start], True
+        while waiting:
+            value = waiting.pop()
+            if value in seen:
+                continue
+            seen.add(value)
+            stream.values.append(value)
+            is_closed &= not value.is_graph_output()
+            producer = value.producer()
+            for node, role in [(producer, stream.writers)] + [
+                (reader, stream.readers) for reader, _ in readers(value)
+            ]:
+                if node is not None and node.op_type in _HOMOGENEOUS:
+                    waiting += [*operands(node), node.outputs[0]]
+                elif node is not None and is_rescalable(node):
+                    role.append(node)
+                else:
+                    is_closed = False
+        if is_closed and stream.readers and len({len(_kernel(n)) for n in stream.writers}) == 1:
+            found.append(stream)
+    return found
+
+
+def _by_input_channel(node: ir.Node) -> np.ndarray:
+    """The kernel as [group, output channel, input channel, position]."""
+    kernel, groups = _kernel(node), node.attributes.get_int("group", 1)
+    return kernel.reshape(groups, len(kernel) // groups, kernel.shape[1], -1)
+
+
+def _best_factors(
+    stream: _Stream, channels: Mapping[str, Channels], ranges: Mapping[str, float]
+) -> tuple[float, np.ndarray]:
+    """The factors, and the relative noise power that they save: 0 if too little."""
+
+    def noise(factors: np.ndarray | None) -> float:
+        total = 0.0
+        for node in stream.readers:
+            name, kernel = name_of(operand(node, 0)), _by_input_channel(node)
+            seen, limit = channels[name], ranges[name]
+            power = (seen.squares / seen.count).reshape(len(kernel), 1, -1, 1)
+            if factors is not None:
+                limit = min(limit, float(np.max(seen.peak / factors)))
+                shaped = factors.reshape(power.shape)
+                kernel, power = kernel * shaped, power / shaped**2
+            from_input = limit**2 * np.sum(kernel**2.0)
+            from_weights = np.sum(magnitude(kernel, (2, 3)) ** 2.0 * power.sum((2, 3)))
+            signal = np.sum(kernel**2.0 * power)
+            total += (from_input + from_weights * kernel.shape[3]) / signal if signal else 0
+        return float(total)
+
+    peaks = np.max([channels[name_of(operand(node, 0))].peak for node in stream.readers], axis=0)
+    # Channels are only ever turned down, and a quiet one is not trusted to stay quiet.
+    floor = max(np.median(peaks), peaks.max() / _MOST_SPREAD)
+    if not floor:
+        return 0.0, peaks
+    options = [(np.maximum(peaks / floor, 1) ** a).astype(np.float32) for a in _STRENGTHS]
+    best = min(options, key=noise)
+    before, after = noise(None), noise(best)
+    return (before - after if after * _WORTHWHILE_GAIN < before else 0.0), best
+
+
+def _rescale(editor: Editor, stream: _Stream, factors: np.ndarray) -> None:
+    def replace(node: ir.Node, index: int, array: np.ndarray) -> None:
+        node.replace_input_with(index, editor.constant(f"{node.name}/equalized", array))
+
+    for node in stream.writers:
+        for index, value in list(enumerate(operands(node)))[1:]:
+            array = np.asarray(constant(value))
+            replace(node, index, array / factors.reshape(-1, *[1] * (array.ndim - 1)))
+    for node in stream.readers:
+        kernel = _by_input_channel(node)
+        scaled = kernel * factors.reshape(len(kernel), 1, -1, 1)
+        replace(node, 1, scaled.reshape(_kernel(node).shape))

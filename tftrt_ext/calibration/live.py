@@ -1,0 +1,110 @@
+"""Calibration from live traffic: record a node's first requests, then switch it to 8 bits.
+
+All of it runs inside the op, on TensorFlow's threads, and so never calls TensorFlow.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import tempfile
+import threading
+from pathlib import Path
+
+import numpy as np
+
+from tftrt_ext import bundle, runtime
+from tftrt_ext.calibration import cache
+from tftrt_ext.calibration.observer import Observer, Probe
+from tftrt_ext.calibration.plan import Plan
+from tftrt_ext.calibration.settings import File, Settings
+from tftrt_ext.calibration.statistics import Statistics
+from tftrt_ext.errors import InputError, StateError
+from tftrt_ext.segments import Segment
+
+
+class _Node:
+    """Its statistics outlive the model, so that they can be saved, or serve a reloaded copy."""
+
+    def __init__(self) -> None:
+        self.statistics = Statistics()
+        self.lock = threading.Lock()
+        self._recorder: tuple[Segment, Observer] | None = None
+        self._switching = False
+        self._failed = False
+
+    def request(self, key: str, path: str, inputs: list[np.ndarray]) -> None:
+        if self._switching or self._failed or not all(np.size(array) for array in inputs):
+            return
+        with self.lock:
+            if self._switching:
+                return
+            segment, observer = self._recorder = self._recorder or self._start(key, path)
+            if self.statistics.shapes.total() < segment.live_requests:
+                observer(inputs)  # A malformed request is not counted.
+            if self.statistics.shapes.total() < segment.live_requests:
+                return
+            self._switching, self._recorder = True, None
+        observer.close()
+        try:
+            self._switch(key, segment)
+        except BaseException:
+            self._failed = True
+            raise
+        finally:
+            self._switching = False
+
+    def _start(self, key: str, path: str) -> tuple[Segment, Observer]:
+        stored = bundle.read(path)
+        segment = next(s for s in stored.segments if stored.keys[s.name] == key)
+        observer = Observer(segment, Probe.of(segment.forms["float"].model, histograms=True))
+        observer.statistics = self.statistics
+        return segment, observer
+
+    def _switch(self, key: str, segment: Segment) -> None:
+        settings = Settings(**segment.notes["live"])
+        quantized = Plan(segment, settings, self.statistics, self.statistics.shapes).finish()
+        quantized = dataclasses.replace(quantized, plans=(), fallback_weights=())
+        # The runtime keeps the file open for as long as the node needs it.
+        with (
+            tempfile.TemporaryDirectory(prefix="tftrt-live-") as folder,
+            runtime.load(bundle.write(Path(folder) / "calibrated", [quantized])) as loaded,
+        ):
+            runtime.redirect(key, loaded, segment.name)
+
+
+_nodes: dict[str, _Node] = {}
+
+
+def install() -> None:
+    runtime.on_live_request(_on_request)
+
+
+def _on_request(key: str, path: str, inputs: list[np.ndarray]) -> None:
+    _nodes.setdefault(key, _Node()).request(key, path, inputs)
+
+
+def save_live_calibration(model: str | os.PathLike[str], destination: File) -> None:
+    """Write what this process has recorded for the converted model in a folder, as a cache.
+
+    Given as `calibration_cache`, it converts the original model to INT8 with no data.
+    """
+    bundles = [bundle.read(file) for file in sorted(Path(model, "assets").glob("*.tftrt"))]
+    live = [(b.keys[s.name], s) for b in bundles for s in b.segments if s.live_requests]
+    if not live:
+        raise InputError(
+            f"{os.fspath(model)!r} is not the folder of a model converted with "
+            "live_calibration_requests."
+        )
+    statistics = {}
+    for graph, (key, _) in zip(cache.segment_keys(s for _, s in live), live, strict=True):
+        statistics[graph] = Statistics()
+        if node := _nodes.get(key):
+            with node.lock:
+                statistics[graph].merge(node.statistics)
+    if not any(seen.shapes for seen in statistics.values()):
+        raise StateError(
+            f"This process has recorded no request to {os.fspath(model)!r}. Call it first."
+        )
+    algorithm = live[0][1].notes["live"]["algorithm"]
+    cache.write(destination, cache.Cache(statistics, algorithm))
