@@ -3,8 +3,10 @@
 The names below, and those of `tftrt_ext.trt_convert`, are the public interface.
 """
 
+from tftrt_ext.calibration import live as _live
 from tftrt_ext.calibration import (
     merge_calibration_caches,
+    save_live_calibration,
     write_tensorrt_calibration_cache,
 )
 from tftrt_ext.converter import TrtGraphConverterV2
@@ -29,7 +31,10 @@ __all__ = [
     "Value",
     "lowers",
     "merge_calibration_caches",
+    "save_live_calibration",
     "stats",
     "supported_profile_strategies",
     "write_tensorrt_calibration_cache",
 ]
+
+_live.install()
