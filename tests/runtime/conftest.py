@@ -46,3 +46,8 @@ def start(tmp_path):
             return Running(stack.enter_context(runtime.load(written)), segment)
 
         yield start
+
+
+@pytest.fixture
+def onnx_runtime(monkeypatch):
+    monkeypatch.setenv("TFTRT_EXT_BACKEND", "onnxruntime")

@@ -7,7 +7,7 @@
 namespace tftrt_ext {
 namespace {
 
-const Cuda* Open() {
+const Cuda* OpenDriver() {
   void* library = dlopen("libcuda.so.1", RTLD_NOW);
   if (!library) return nullptr;
   static Cuda cuda;
@@ -39,7 +39,7 @@ const Cuda* Open() {
 }  // namespace
 
 const Cuda* Cuda::Get() {
-  static const Cuda* const cuda = Open();
+  static const Cuda* const cuda = OpenDriver();
   return cuda;
 }
 

@@ -17,7 +17,7 @@ namespace {
 
 constexpr size_t kHeaderSize = 12;
 
-std::string Header(std::string_view content) {
+std::string CacheHeader(std::string_view content) {
   const uint32_t crc = Crc32(content);
   return std::string("TFTRTCC1").append(reinterpret_cast<const char*>(&crc), sizeof(crc));
 }
@@ -25,7 +25,7 @@ std::string Header(std::string_view content) {
 bool WriteNewFile(const std::string& path, std::string_view content) {
   FILE* file = std::fopen(path.c_str(), "wbxe");
   if (!file) return false;
-  const bool written = std::fwrite(Header(content).data(), kHeaderSize, 1, file) == 1 &&
+  const bool written = std::fwrite(CacheHeader(content).data(), kHeaderSize, 1, file) == 1 &&
                        std::fwrite(content.data(), 1, content.size(), file) == content.size() &&
                        std::fflush(file) == 0 && fsync(fileno(file)) == 0;
   return std::fclose(file) == 0 && written;
@@ -46,7 +46,7 @@ std::optional<std::string> ReadCacheFile(const std::string& path) {
   std::string header(kHeaderSize, '\0');
   std::string content(size < kHeaderSize ? 0 : size - kHeaderSize, '\0');
   file.read(header.data(), header.size()).read(content.data(), content.size());
-  if (file && header == Header(content)) return content;
+  if (file && header == CacheHeader(content)) return content;
   Warn(Concat("the cache file ", path, " is damaged or unreadable, and will be made again"));
   return std::nullopt;
 }

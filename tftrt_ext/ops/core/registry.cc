@@ -7,7 +7,7 @@ namespace {
 
 std::mutex table_mutex;
 
-std::unordered_map<std::string, std::weak_ptr<Holder>>& Table() {
+std::unordered_map<std::string, std::weak_ptr<Holder>>& Holders() {
   static auto* const table = new std::unordered_map<std::string, std::weak_ptr<Holder>>;
   return *table;
 }
@@ -16,7 +16,7 @@ std::unordered_map<std::string, std::weak_ptr<Holder>>& Table() {
 
 std::shared_ptr<Holder> Holder::Acquire(const std::string& digest) {
   std::lock_guard lock(table_mutex);
-  std::weak_ptr<Holder>& slot = Table()[digest];
+  std::weak_ptr<Holder>& slot = Holders()[digest];
   std::shared_ptr<Holder> holder = slot.lock();
   if (!holder) slot = holder = std::shared_ptr<Holder>(new Holder(digest));
   return holder;
@@ -24,8 +24,8 @@ std::shared_ptr<Holder> Holder::Acquire(const std::string& digest) {
 
 Holder::~Holder() {
   std::lock_guard lock(table_mutex);
-  const auto slot = Table().find(digest_);
-  if (slot != Table().end() && slot->second.expired()) Table().erase(slot);
+  const auto slot = Holders().find(digest_);
+  if (slot != Holders().end() && slot->second.expired()) Holders().erase(slot);
 }
 
 bool Holder::Load(const std::string& path, std::string* error) {

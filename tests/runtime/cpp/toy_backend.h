@@ -1,0 +1,119 @@
+// A backend for testing the cache with no library behind it. It negates one vector of 32-bit
+// integers, and checks the promises that the runtime makes to every backend.
+
+#ifndef TESTS_RUNTIME_CPP_TOY_BACKEND_H_
+#define TESTS_RUNTIME_CPP_TOY_BACKEND_H_
+
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <thread>
+
+#include "tftrt_ext/ops/core/device.h"
+#include "tftrt_ext/ops/core/host.h"
+#include "tftrt_ext/ops/core/support.h"
+
+#define CHECK(condition)                                                       \
+  do {                                                                         \
+    if (!(condition)) {                                                        \
+      std::fprintf(stderr, "%s:%d: not %s\n", __FILE__, __LINE__, #condition); \
+      std::abort();                                                            \
+    }                                                                          \
+  } while (false)
+
+namespace toy {
+
+inline std::atomic<int> builds{0}, engines{0}, waiting{0};
+inline std::atomic<bool> hold_builds{false}, hold_runs{false};
+inline std::atomic<bool> refuse_all{false}, refuse_ranges{false}, exhaust_memory{false};
+
+struct Engine {
+  int64_t low, high;
+  std::atomic<int> contexts{0};
+};
+
+struct Context {
+  Engine& engine;
+  int64_t size = -1;
+  std::atomic<bool> busy{false};
+};
+
+inline void WaitWhile(const std::atomic<bool>& flag) {
+  if (!flag) return;
+  ++waiting;
+  while (flag) std::this_thread::yield();
+  --waiting;
+}
+
+inline int32_t Build(const TftrtSpec* spec, const TftrtSink* plan, const TftrtSink* error) {
+  ++builds;
+  WaitWhile(hold_builds);
+  const int64_t range[] = {spec->ranges[0].min[0], spec->ranges[0].max[0]};
+  if (exhaust_memory) tftrt_ext::Device::Cpu().Allocate(SIZE_MAX);
+  if (refuse_all || exhaust_memory || (refuse_ranges && range[0] != range[1])) {
+    tftrt_ext::Write(error, "the toy refuses");
+    return false;
+  }
+  plan->write(plan->self, range, sizeof(range));
+  return true;
+}
+
+inline void* Load(TftrtSpec* spec, const void* plan, size_t size, const TftrtSink*) {
+  int64_t range[2];
+  CHECK(size == sizeof(range));
+  std::memcpy(range, plan, size);
+  spec->inputs[0].dtype = spec->outputs[0].dtype = tftrt_ext::kInt32;
+  ++engines;
+  return new Engine{range[0], range[1]};
+}
+
+inline void* CreateContext(void* handle, const TftrtSink*) {
+  Engine& engine = *static_cast<Engine*>(handle);
+  ++engine.contexts;
+  return new Context{engine};
+}
+
+inline int32_t Reshape(void* handle, const TftrtTensor* inputs, TftrtTensor* outputs,
+                       int64_t* scratch_size, const TftrtSink*) {
+  Context& context = *static_cast<Context*>(handle);
+  outputs[0].dims[0] = context.size = inputs[0].dims[0];
+  CHECK(context.engine.low <= context.size && context.size <= context.engine.high);
+  *scratch_size = 0;
+  return true;
+}
+
+inline int32_t Enqueue(void* handle, const TftrtTensor* inputs, const TftrtTensor* outputs, void*,
+                       int64_t, void*, const TftrtSink*) {
+  Context& context = *static_cast<Context*>(handle);
+  CHECK(!context.busy.exchange(true) && context.size == inputs[0].dims[0]);
+  WaitWhile(hold_runs);
+  for (int64_t i = 0; i < context.size; ++i) {
+    static_cast<int32_t*>(outputs[0].data)[i] = -static_cast<const int32_t*>(inputs[0].data)[i];
+  }
+  context.busy = false;
+  return true;
+}
+
+inline void ReleaseContext(void* handle) {
+  Context* context = static_cast<Context*>(handle);
+  CHECK(!context->busy);
+  --context->engine.contexts;
+  delete context;
+}
+
+inline void ReleaseEngine(void* handle) {
+  CHECK(static_cast<Engine*>(handle)->contexts == 0);
+  delete static_cast<Engine*>(handle);
+  --engines;
+}
+
+inline const TftrtBackend kBackend = {
+    "toy", "toy", "1.0.0", false,         false,   false,   true,           false,
+    Build, Load,  nullptr, CreateContext, Reshape, Enqueue, ReleaseContext, ReleaseEngine};
+inline const TftrtHost kHost = {[](const char*, const TftrtSink*) { return &kBackend; }, nullptr,
+                                nullptr};
+
+}  // namespace toy
+
+#endif  // TESTS_RUNTIME_CPP_TOY_BACKEND_H_

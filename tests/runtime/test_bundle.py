@@ -1,0 +1,169 @@
+"""The bundle file, through the Python reader and the C++ one."""
+
+import dataclasses
+import hashlib
+import struct
+import tracemalloc
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+from tests.runtime import support
+from tests.runtime.support import WEIGHTS, batches, dense, dense_answer, relative_error, rows
+from tftrt_ext import bundle, runtime
+from tftrt_ext.errors import InputError, TftrtWarning
+from tftrt_ext.profiles import Profile
+from tftrt_ext.segments import EngineOptions, Form, Plan
+
+pytestmark = pytest.mark.usefixtures("onnx_runtime")
+
+
+def test_everything_comes_back(tmp_path):
+    stored = (WEIGHTS.T, np.float16(3), np.zeros((0, 3), bool), np.ones(4, ml_dtypes.bfloat16))
+    segment = dense(
+        profiles=(batches(1), batches(2, 9)),
+        plans=(Plan(1, "some 1.2.3 target", b"plan"),),
+        fallback_weights=stored,
+        precision="FP16",
+        needs_int64=True,
+        live_requests=7,
+        notes={"ranges": {"é": [1.5, None]}},
+    )
+    model = segment.forms["float"].model
+    segment = dataclasses.replace(
+        segment,
+        forms={"float": Form(model), "weak": Form(model, ("node_p",))},
+        options=EngineOptions(False, 5, True, 2**40, 1, True, False),
+    )
+    written = bundle.write(tmp_path / "bundle", [dense(), segment])
+    read = bundle.read(tmp_path / "bundle")
+    back = read.segments[1]
+
+    assert read.keys == written.keys and len(set(read.keys.values())) == 2
+    without_arrays = {"forms": {}, "fallback_weights": ()}
+    assert dataclasses.replace(back, **without_arrays) == dataclasses.replace(
+        segment, **without_arrays
+    )
+    for actual, wanted in zip(back.fallback_weights, stored, strict=True):
+        np.testing.assert_array_equal(actual, wanted, strict=True)
+        assert not actual.flags.writeable
+    assert back.forms["weak"].float32_nodes == ("node_p",)
+    onnx.checker.check_model(ir.to_proto(back.forms["weak"].model), full_check=True)
+    np.testing.assert_array_equal(
+        back.forms["weak"].model.graph.initializers["w"].const_value, WEIGHTS
+    )
+    assert "w" in model.graph.initializers
+
+
+def test_the_same_content_gives_the_same_file_and_other_weights_another_digest(tmp_path):
+    segment = dense()
+    first = bundle.write(tmp_path / "a", [segment])
+    second = bundle.write(tmp_path / "b", [segment])
+    other = dataclasses.replace(dense(WEIGHTS + 1), name=segment.name)
+    assert first.path.read_bytes() == second.path.read_bytes()
+    assert bundle.write(tmp_path / "c", [other]).digest != first.digest
+
+
+def test_weights_are_stored_once_and_never_copied_whole(tmp_path):
+    large = np.random.default_rng(0).random((4096, 4096), np.float32).T
+    segment = dense(fallback_weights=(large.copy(), large))
+    weight = segment.forms["float"].model.graph.initializers["w"]
+    weight.const_value, weight.shape = ir.Tensor(large, name="w"), ir.Shape(large.shape)
+    tracemalloc.start()
+    written = bundle.write(tmp_path / "bundle", [segment])
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+
+    assert peak < large.nbytes * 0.6
+    assert written.path.stat().st_size < large.nbytes + 4096
+    np.testing.assert_array_equal(bundle.read(written.path).segments[0].fallback_weights[1], large)
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path):
+    before = bundle.write(tmp_path / "bundle", [dense()])
+    with pytest.raises(ValueError, match="cannot hold"):
+        bundle.write(before.path, [dense(fallback_weights=(np.array(["a"], object),))])
+    assert list(tmp_path.iterdir()) == [before.path]
+    assert bundle.read(before.path).digest == before.digest
+
+
+def flip(data, at):
+    data[at] ^= 1
+    return data
+
+
+def with_huge_count(data):
+    (offset,) = struct.unpack_from("<Q", data, 16)
+    struct.pack_into("<q", data, offset, 2**60)
+    data[32:64] = hashlib.sha256(data[offset:]).digest()
+    return data
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (None, "No such file"),
+        (lambda data: b"", "damaged"),
+        (lambda data: data[:-1], "length"),
+        (lambda data: data + b"\0", "length"),
+        (lambda data: flip(data, 0), "does not start"),
+        (lambda data: flip(data, 1000), "blob fails its checksum"),
+        (lambda data: flip(data, -1), "index fails its checksum"),
+        (lambda data: data[:8] + b"\2" + data[9:], "format version 2.*Upgrade"),
+        (with_huge_count, "out of range"),
+    ],
+)
+def test_both_readers_refuse_damage_and_name_the_file(tmp_path, damage, message):
+    written = bundle.write(tmp_path / "model.bundle", [dense()])
+    data = bytearray(written.path.read_bytes())
+    written.path.unlink()
+    if damage:
+        written.path.write_bytes(damage(data))
+    for read in lambda: bundle.read(written.path), lambda: runtime.load(written):
+        with pytest.raises(InputError, match=f"{written.path}.*{message}"):
+            read()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"profiles": (Profile.exact(((1,),)),)},
+        {"profiles": (Profile.exact(((1, 32), (1,))),)},
+        {"profiles": (batches(4, 2),)},
+        {"plans": (Plan(0, "a", b"b"),)},
+        {"optimization_level": 6},
+    ],
+)
+def test_an_inconsistent_segment_is_refused(tmp_path, fields):
+    with pytest.raises(InputError, match="damaged"):
+        runtime.load(bundle.write(tmp_path / "bundle", [dense(**fields)]))
+
+
+def test_a_damaged_plan_is_built_again(start):
+    segment = start(dense(profiles=(batches(2),))).with_plans()
+    node = start(segment)
+    node.loaded.close()
+    data = bytearray(node.path.read_bytes())
+    node.path.write_bytes(flip(data, data.index(b"onnxruntime plan") + 40))
+
+    with pytest.warns(TftrtWarning, match=str(node.path)):
+        read = bundle.read(node.path)
+    assert read.segments[0].plans == ()
+    with runtime.load(read) as loaded:
+        (y,) = runtime.run(loaded, segment.name, [rows(2)])
+    assert relative_error(y, dense_answer(rows(2))) < 1e-6
+    assert support.counts(segment) == {"engine_runs": 1, "engines_built": 1}
+
+
+@pytest.mark.parametrize("version", range(1, bundle.VERSION + 1))
+def test_a_bundle_of_every_version_still_runs(version):
+    read = bundle.read(Path(__file__).parent / f"data/version_{version}.bundle")
+    (segment,) = read.segments
+    (weights,) = segment.fallback_weights
+    with runtime.load(read) as loaded:
+        (y,) = runtime.run(loaded, segment.name, [rows(3)])
+    assert relative_error(y, dense_answer(rows(3), weights)) < 1e-6

@@ -1,0 +1,65 @@
+"""Compiles the C++ that needs no TensorFlow: under sanitizers, and against TensorRT's headers."""
+
+import os
+import platform
+import shlex
+import struct
+import subprocess
+from pathlib import Path
+
+import pytest
+import tensorflow as tf
+
+from tests.runtime import support
+from tftrt_ext import bundle
+from tftrt_ext.profiles import Profile
+from tftrt_ext.segments import Plan
+
+OPS = support.ROOT / "tftrt_ext/ops"
+HEADER_FOLDERS = [f for f in os.environ.get("TFTRT_EXT_TEST_HEADERS", "").split(":") if f]
+
+
+def check(*command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+    assert result.returncode == 0, result.stderr[-6000:]
+
+
+def compile_together(sources, *flags):
+    """As one translation unit, which reads the standard headers only once."""
+    unit = "".join(f'#include "{source}"\n' for source in sources)
+    compiler = shlex.split(os.environ.get("CXX", "c++"))
+    common = ["-std=c++17", "-Wall", "-Wextra", "-Werror", "-Wno-subobject-linkage"]
+    check(*compiler, *common, f"-I{support.ROOT}", "-xc++", "-", *flags, input=unit)
+
+
+@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
+def test_the_core_passes_under_sanitizers(tmp_path, sanitizers):
+    model = support.model("(int64[n] x) => (int64[n] y) { y = Neg(x) }")
+    profiles = (Profile(((1,),), ((8,),), ((8,),)),)
+    plans = (Plan(0, "toy 1.0.0 cpu", struct.pack("<qq", 1, 8)),)
+    kinds = {"profiles": profiles, "plans": plans}, {"profiles": profiles}, {}, {"batch_only": True}
+    segments = [support.segment(model, maximum_cached_engines=2, **kind) for kind in kinds]
+    written = bundle.write(tmp_path / "bundle", segments)
+
+    program = tmp_path / "core_test"
+    sources = [*sorted(OPS.glob("core/*.cc")), OPS / "tensorrt/library.cc"]
+    sources += sorted(Path(__file__).parent.glob("cpp/*.cc"))
+    flags = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"]
+    compile_together(sources, *flags, "-g1", "-pthread", "-ldl", "-o", program)
+
+    # Older sanitizers cannot start where the kernel randomizes addresses widely.
+    fixed = ["setarch", platform.machine(), "-R"]
+    allowed = subprocess.run([*fixed, "true"], capture_output=True).returncode == 0
+    clean = {name: value for name, value in os.environ.items() if "TRT_" not in name}
+    check(*(fixed if allowed else []), program, written.path, written.digest, tmp_path, env=clean)
+
+
+@pytest.mark.skipif(not HEADER_FOLDERS, reason="TFTRT_EXT_TEST_HEADERS names no header folders")
+@pytest.mark.parametrize("folder", HEADER_FOLDERS or [None])
+def test_the_native_backend_compiles(tmp_path, folder):
+    shipped = Path(tf.sysconfig.get_include(), "third_party/gpus/cuda/include")
+    cuda = os.environ.get("CUDA_INCLUDE_DIR", shipped)
+    flags = ["-DTFTRT_EXT_WITH_TENSORRT", f"-isystem{folder}", f"-isystem{cuda}"]
+    # What one version deprecates is all that an earlier one has.
+    flags += ["-Wno-deprecated-declarations", "-c", "-o", tmp_path / "backend.o"]
+    compile_together(sorted(OPS.glob("tensorrt/*.cc")), *flags)
