@@ -119,16 +119,20 @@ def reverse(x: Value, axes: Sequence[int]) -> Value:
     return _slice(x, {a: (-1, -INT32_MAX, -1, x.shape[a]) for a in axes if x.shape[a] != 1})
 
 
-def window(x: Value, cuts: Mapping[int, tuple[Dim, Dim]]) -> Value:
-    """Cut (start, length) out of some axes. It must lie within them."""
+def strided(x: Value, cuts: Mapping[int, tuple[Dim, Dim, int]]) -> Value:
+    """Cut (start, length, step) out of some axes. It must lie within them."""
     return _slice(
         x,
         {
-            axis: (start, start + length, 1, length)
-            for axis, (start, length) in cuts.items()
+            axis: (start, start + length * step, step, length)
+            for axis, (start, length, step) in cuts.items()
             if length != x.shape[axis]
         },
     )
+
+
+def window(x: Value, cuts: Mapping[int, tuple[Dim, Dim]]) -> Value:
+    return strided(x, {axis: (start, length, 1) for axis, (start, length) in cuts.items()})
 
 
 def subscript(x: Value, cuts: Mapping[int, tuple[Dim | None, Dim | None, int]]) -> Value:

@@ -27,6 +27,8 @@ class Builder:
         self.shapes = Shapes(self)
         self.node: Node | None = None
         """The TensorFlow node that is being lowered."""
+        self.ports_read: Sequence[bool] = ()
+        """For each output of that node, whether anything reads it."""
         self.hints: dict[Value, Any] = {}
         """What a value means, where its ops no longer show it."""
         self._values: dict[Any, Value] = {}
@@ -42,6 +44,8 @@ class Builder:
         present = [value for value in inputs if value is not None]
         if op_type in onnx_ops.ELEMENTWISE and len(present) == len(inputs):
             return layout.elementwise(present, lambda *xs: self._elementwise(op_type, xs, attrs))
+        if op_type == "Transpose" and present:
+            attrs.setdefault("perm", list(reversed(range(present[0].rank))))
         dtype, shape = onnx_ops.infer(op_type, inputs, attrs)
         return self.add(op_type, inputs, shape, dtype, **attrs)
 
@@ -74,7 +78,7 @@ class Builder:
         **attrs: Any,
     ) -> Value:
         """Add an op as it stands. The type is the first input's unless it is given."""
-        key = (op_type, tuple(inputs), repr(sorted(attrs.items())))
+        key = (op_type, tuple(inputs), repr(sorted((k, _plain(v)) for k, v in attrs.items())))
         if key in self._values:
             return self._values[key]
         present = [value for value in inputs if value is not None]
@@ -117,7 +121,8 @@ class Builder:
         unknowns.naturals.update(dim for dim in value.shape if isinstance(dim, Expr))
 
     def _elementwise(self, op: str, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Value:
-        if op in onnx_ops.NUMPY and all(x.const is not None for x in inputs):
+        variadic = op in ("Max", "Min") and len(inputs) != 2
+        if op in onnx_ops.NUMPY and not variadic and all(x.const is not None for x in inputs):
             with np.errstate(all="ignore"):
                 return self.constant(onnx_ops.NUMPY[op](*(x.const for x in inputs)))
         if op in _NEUTRAL and len(inputs) == 2:
@@ -131,6 +136,12 @@ class Builder:
 
 
 _NEUTRAL = {"And": True, "Or": False, "Mul": 1}
+
+
+def _plain(attribute: Any) -> Any:
+    if isinstance(attribute, np.ndarray):
+        return attribute.dtype, attribute.tolist()
+    return attribute
 
 
 def _is_small(value: Value) -> bool:

@@ -61,7 +61,9 @@ def transpose(x: Value, perm: Sequence[int]) -> Value:
 
 
 def is_quantized_weight(x: Value) -> bool:
-    return x.op == "DequantizeLinear" and x.operand().operand().const is not None
+    if x.op != "DequantizeLinear" or x.operand().op != "QuantizeLinear":
+        return False
+    return x.operand().operand().const is not None
 
 
 def _requantize(like: Value, weight: Value, axis: int) -> Value:

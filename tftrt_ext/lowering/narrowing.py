@@ -18,10 +18,10 @@ Interval = tuple[float, float]
 
 _INT32: Interval = (-INT32_MAX - 1, INT32_MAX)
 _UNBOUNDED: Interval = (-math.inf, math.inf)
-_GROWING = frozenset(
-    {"Prod", "Pow", "SquaredDifference", "LeftShift", "UnsortedSegmentSum", "Cumprod", "ScatterNd"}
+_GROWING = frozenset({"Pow", "Prod", "SquaredDifference"})
+_SIZES = frozenset(
+    {"Bucketize", "LowerBound", "Rank", "Shape", "ShapeN", "Size", "TopKV2", "UpperBound"}
 )
-_SIZES = frozenset({"Shape", "ShapeN", "Size", "Rank", "TopKV2"})
 
 
 class Narrowing:
@@ -94,7 +94,7 @@ def _result(
     lows, highs = zip(*(intervals or [_INT32]), strict=True)
     largest = max(-lows[0], highs[0])
     if op in ("ArgMax", "ArgMin"):
-        return 0, max(size or INT32_MAX for size in operands[0].static_shape)
+        return 0, (operands[0].static_shape[operands[1].scalar()] or INT32_MAX) - 1
     if op == "Cast" and operands[0].dtype in FLOATS and intervals[0] == _INT32:
         return _UNBOUNDED
     if op in ("Add", "AddV2", "AddN", "BiasAdd"):

@@ -76,8 +76,6 @@ CONSTANT_OPS = ("Const", "ReadVariableOp", "VariableV2")
 """These need no rule: their values are compiled in, unless something writes the variable."""
 
 NOT_LOWERED = {
-    "CombinedNonMaxSuppression": "TensorRT's non-maximum suppression has a data-dependent output "
-    "size, so the engine would make the host wait for the GPU",
     "FusedConv2DBiasActivation": "it left with tf.contrib, and TensorFlow 2 cannot load it",
     "_CopyFromHostToGpu": "TensorFlow inserts it while it runs a graph; no SavedModel holds it",
     **dict.fromkeys(

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def require_on_host(value: Value) -> None:
     if not value.on_host:
-        raise Unsupported("the shape of its result depends on the contents of a tensor")
+        raise Unsupported("one of its sizes or bounds depends on the contents of a tensor")
 
 
 class Shapes:
@@ -27,6 +27,8 @@ class Shapes:
         self.unknowns = dims.Unknowns()
         self.read: set[Value] = set()
         """The values that have been asked for as sizes."""
+        self.never_zero: set[Dim] = set()
+        """The sizes of the feature maps that convolutions and pooling make."""
         self._graph = graph
         self._computed: dict[Dim | Atom, Value] = {}
 

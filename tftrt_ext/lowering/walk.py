@@ -25,8 +25,10 @@ class Walk:
         self.reasons: dict[str, str] = {}
         self.narrowing = Narrowing(graph)
         self._values: dict[Ref, Value] = {}
+        read = {*graph.results, *(ref for node in graph.nodes.values() for ref in node.inputs)}
         for name in names:
             node = self.builder.node = graph.nodes[name]
+            self.builder.ports_read = [Ref(name, port) in read for port in range(len(node.outputs))]
             try:
                 self._lower(node)
             except Unsupported as reason:
@@ -77,7 +79,13 @@ class Walk:
             for refs in node.operands.values()
         ]
         self.builder.shapes.read.clear()
-        returned = rule.function(self.builder, *operands, **keywords)
+        try:
+            returned = rule.function(self.builder, *operands, **keywords)
+        except (ArithmeticError, IndexError, ValueError) as error:
+            if not rule.is_ours:
+                raise
+            # TensorFlow rejects some nodes only when they run, and they may never run.
+            raise Unsupported(f"its operands do not fit together ({error!r})") from error
         results = list(returned) if isinstance(returned, Sequence) else [returned]
         if len(results) != len(node.outputs) or not all(isinstance(x, Value) for x in results):
             raise Unsupported(

@@ -185,6 +185,11 @@ def is_equal(graph: Builder, x: Value, y: Value, *, incompatible_shape_error: bo
     return equal(x, y)
 
 
+@lowers("ApproximateEqual", dtypes=FLOATS)
+def approximate_equal(graph: Builder, x: Value, y: Value, *, tolerance: float) -> Value:
+    return abs(x - y) < tolerance
+
+
 @lowers("NotEqual")
 def not_equal(graph: Builder, x: Value, y: Value, *, incompatible_shape_error: bool) -> Value:
     return ~is_equal(graph, x, y, incompatible_shape_error=incompatible_shape_error)

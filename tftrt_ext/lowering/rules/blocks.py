@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -9,8 +10,8 @@ from tftrt_ext.lowering import arrays, dims, layout
 from tftrt_ext.lowering.builder import Builder
 from tftrt_ext.lowering.dims import Dim
 from tftrt_ext.lowering.registry import lowers
-from tftrt_ext.lowering.rules.windows import Format
-from tftrt_ext.lowering.value import Value, ints_of
+from tftrt_ext.lowering.rules.windows import Format, output_sizes
+from tftrt_ext.lowering.value import Unsupported, Value, ints_of
 
 
 @dataclass(frozen=True)
@@ -105,3 +106,35 @@ def depth_to_space(graph: Builder, x: Value, *, block_size: int, data_format: st
     split = layout.reshape(source, [n, b, b, c // (b * b), h, w])
     moved = layout.transpose(split, [0, 3, 4, 1, 5, 2])
     return form.leave(layout.reshape(moved, [n, c // (b * b), h * b, w * b]))
+
+
+@lowers("ExtractImagePatches")
+def extract_patches(
+    graph: Builder,
+    x: Value,
+    *,
+    ksizes: Sequence[int],
+    strides: Sequence[int],
+    rates: Sequence[int],
+    padding: str,
+) -> Value:
+    """Patches that overlap or leave gaps may have up to 64 pixels."""
+    form = Format.named("NHWC")
+    sizes, steps, gaps = (form.spatial(attribute) for attribute in (ksizes, strides, rates))
+    spans = [(size - 1) * gap + 1 for size, gap in zip(sizes, gaps, strict=True)]
+    pads = form.pads(padding, (), x.shape[1:3], spans, steps)
+    rows, columns = output_sizes(form.enter(x), pads, spans, steps, padding == "SAME")
+    x = arrays.pad(x, [(0, 0), *pads, (0, 0)])
+    batch, _, _, channels = x.shape
+    shape = [batch, rows, columns, sizes[0] * sizes[1] * channels]
+    if sizes == steps == spans:
+        x = arrays.window(x, {1: (0, rows * sizes[0]), 2: (0, columns * sizes[1])})
+        x = layout.reshape(x, [batch, rows, sizes[0], columns, sizes[1], channels])
+        return layout.reshape(layout.transpose(x, [0, 1, 3, 2, 4, 5]), shape)
+    if sizes[0] * sizes[1] > 64:
+        raise Unsupported("patches that overlap or leave gaps may have up to 64 pixels")
+    pixels = [
+        arrays.strided(x, {1: (top, rows, steps[0]), 2: (left, columns, steps[1])})
+        for top, left in itertools.product(range(0, spans[0], gaps[0]), range(0, spans[1], gaps[1]))
+    ]
+    return arrays.concat(pixels, 3)

@@ -46,9 +46,10 @@ def _convolve(
     source = _with_channels(form.enter(x), groups * static(kernel.shape[1], "the depth"))
     pads: arrays.Pads = form.pads(padding, explicit, source.shape[2:], spans, strides)
     shape = windows.output_sizes(source, pads, spans, strides, padding == "SAME")
+    graph.shapes.never_zero.update(shape)
     source, pads = windows.absorb_padding(source, pads)
     attrs = windows.pad_attributes(pads, spans, strides)
-    if attrs is None or ("auto_pad" in attrs and spans != sizes):
+    if attrs is None or ("auto_pad" in attrs and set(dilations) != {1}):
         source, attrs = arrays.pad(source, [(0, 0), (0, 0), *pads]), {}
     result = graph.add(
         "Conv",
@@ -132,16 +133,17 @@ def transposed_convolution(
     dilations: Sequence[int],
     explicit_paddings: Sequence[int] = (),
 ) -> Value:
-    """Not grouped."""
+    """Also grouped, and with an output size that is known only at run time."""
     form = Format.named(data_format)
     steps, gaps = form.spatial(strides), form.spatial(dilations)
     kernel, kernel_shape, spans = _kernel(weight, gaps)
     source = _with_channels(form.enter(x), static(kernel.shape[0], "the depth"))
     wanted = graph.shapes.of(sizes)
+    channels = depth = static(kernel.shape[1], "the depth")
     if len(wanted) == x.rank:
-        _, channels, *wanted = layout.permute(wanted, form.order)
-        if isinstance(channels, int) and channels != kernel.shape[1]:
-            raise Unsupported("a grouped transposed convolution is not lowered")
+        _, given, *wanted = layout.permute(wanted, form.order)
+        inferred = graph.node and graph.node.outputs[0].shape
+        channels = static((inferred and inferred[form.order[1]]) or given, "the number of channels")
     # The result is a window of the unpadded one, which may be too short by less than a stride.
     whole = [(n - 1) * s + span for n, s, span in zip(source.shape[2:], steps, spans, strict=True)]
     excess = [have - want for have, want in zip(whole, wanted, strict=True)]
@@ -163,7 +165,8 @@ def transposed_convolution(
     result = graph.add(
         "ConvTranspose",
         [source, kernel],
-        [source.shape[0], kernel.shape[1], *shape],
+        [source.shape[0], channels, *shape],
+        group=channels // depth,
         kernel_shape=kernel_shape,
         strides=steps,
         dilations=gaps,

@@ -1,4 +1,4 @@
-"""Gathers, and masks made from indices."""
+"""Gathers, and other ops that work with indices."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tftrt_ext.lowering.arrays import where
 from tftrt_ext.lowering.builder import Builder
 from tftrt_ext.lowering.dims import Dim
 from tftrt_ext.lowering.registry import lowers
-from tftrt_ext.lowering.value import INTEGERS, Unsupported, Value, axis_of, ints_of, static
+from tftrt_ext.lowering.value import INTEGERS, NUMBERS, Unsupported, Value, axis_of, ints_of, static
 
 
 def _guard(index: Value, size: Dim) -> tuple[Value, Value | None]:
@@ -34,7 +34,7 @@ def _zero_outside(y: Value, valid: Sequence[Value | None], trailing: int) -> Val
     return where(layout.reshape(mask, (*mask.shape, *[1] * trailing)), y, 0)
 
 
-def _gather(x: Value, indices: Value, axis: int, batch_dims: int) -> Value:
+def gather_batched(x: Value, indices: Value, axis: int, batch_dims: int) -> Value:
     batch_dims += indices.rank if batch_dims < 0 else 0
     index, valid = _guard(indices, x.shape[axis])
     trailing = x.rank - axis - 1
@@ -56,7 +56,7 @@ def _gather(x: Value, indices: Value, axis: int, batch_dims: int) -> Value:
 @lowers("GatherV2")
 def gather_v2(graph: Builder, x: Value, indices: Value, axis: Value, *, batch_dims: int) -> Value:
     """An index out of range gives zeros."""
-    return _gather(x, indices, axis_of(axis, x.rank), batch_dims)
+    return gather_batched(x, indices, axis_of(axis, x.rank), batch_dims)
 
 
 @lowers("Gather", "ResourceGather")
@@ -70,7 +70,9 @@ def gather(
     dtype: str | None = None,
 ) -> Value:
     """An index out of range gives zeros."""
-    return _gather(x, indices, batch_dims + (indices.rank if batch_dims < 0 else 0), batch_dims)
+    return gather_batched(
+        x, indices, batch_dims + (indices.rank if batch_dims < 0 else 0), batch_dims
+    )
 
 
 @lowers("GatherNd", "ResourceGatherNd")
@@ -113,17 +115,6 @@ def one_hot(
     return where(hot, on, off)
 
 
-@lowers("MatrixBandPart")
-def band_part(graph: Builder, x: Value, lower: Value, upper: Value) -> Value:
-    rows, columns = (arrays.iota(x, size) for size in x.shape[-2:])
-    below = layout.unsqueeze(rows, 1) - columns
-    for distance, limit in ((below, lower), (-below, upper)):
-        if limit.scalar() is None or limit.scalar() >= 0:
-            limit = arrays.cast(limit, "int32")
-            x = where((distance > limit) & (limit > -1), 0, x)
-    return x
-
-
 @lowers("Roll")
 def roll(graph: Builder, x: Value, shift: Value, axes: Value) -> Value:
     for amount, axis in zip(graph.shapes.of(shift), ints_of(axes, "the axes"), strict=True):
@@ -143,5 +134,36 @@ def reverse_sequence(
     order = first + [axis for axis in range(x.rank) if axis not in first]
     steps = arrays.iota(x, x.shape[first[1]], lengths.dtype)
     mirrored = layout.unsqueeze(lengths, 1) - 1 - steps
-    y = _gather(layout.transpose(x, order), where(mirrored < 0, steps, mirrored), 1, 1)
+    y = gather_batched(layout.transpose(x, order), where(mirrored < 0, steps, mirrored), 1, 1)
     return layout.transpose(y, layout.inverse(order))
+
+
+def _count(passed: Value, dtype: str) -> Value:
+    total = arrays.reduce("ReduceSum", arrays.cast(passed, "int32"), [passed.rank - 1])
+    return arrays.cast(total, dtype)
+
+
+@lowers("Bucketize", dtypes=["float32"])
+def bucketize(graph: Builder, x: Value, *, boundaries: Sequence[float]) -> Value:
+    if not boundaries:
+        return layout.expand(graph.constant(0, "int32"), x.shape)
+    return _count(~(layout.unsqueeze(x, x.rank) < graph.constant(boundaries, x.dtype)), "int32")
+
+
+def _rows(ordered: Value) -> Value:
+    """Each value is compared with a whole row, which is too slow for long ones."""
+    if static(ordered.shape[1], "the length of a sorted row") not in range(1, 1025):
+        raise Unsupported("a sorted row must have 1 to 1024 elements")
+    return layout.unsqueeze(ordered, 1)
+
+
+@lowers("LowerBound", dtypes=NUMBERS)
+def lower_bound(graph: Builder, ordered: Value, values: Value, *, out_type: str) -> Value:
+    """For sorted rows of a static length, up to 1024."""
+    return _count(_rows(ordered) < layout.unsqueeze(values, 2), out_type)
+
+
+@lowers("UpperBound", dtypes=NUMBERS)
+def upper_bound(graph: Builder, ordered: Value, values: Value, *, out_type: str) -> Value:
+    """For sorted rows of a static length, up to 1024."""
+    return _count(~(_rows(ordered) > layout.unsqueeze(values, 2)), out_type)

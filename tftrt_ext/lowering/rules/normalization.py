@@ -12,7 +12,7 @@ from tftrt_ext.lowering import arrays, dims, fusion, layout
 from tftrt_ext.lowering.builder import Builder
 from tftrt_ext.lowering.registry import lowers
 from tftrt_ext.lowering.rules.windows import Format
-from tftrt_ext.lowering.value import FLOATS, Value
+from tftrt_ext.lowering.value import FLOATS, Unsupported, Value
 
 
 @lowers("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3", dtypes=FLOATS)
@@ -30,6 +30,8 @@ def fused_batch_norm(
     exponential_avg_factor: float = 1.0,
 ) -> Sequence[Value]:
     """Also in training mode, which is how Keras 2 exports layer normalization."""
+    if any(graph.ports_read[3:]):
+        raise Unsupported("its scratch outputs are read, and their contents depend on the device")
     axis = Format.named(data_format).order[1]
     statistics = [mean, variance]
     y = None
@@ -56,10 +58,8 @@ def fused_batch_norm(
         gain = scale * graph.op("Reciprocal", graph.op("Sqrt", variance + epsilon))
         gain, bias = (arrays.along(v, axis, x.rank) for v in (gain, offset - mean * gain))
         y = arrays.cast(x, "float32") * gain + bias
-    assert graph.node is not None
-    # The other outputs are scratch for the gradient, with contents that depend on the device.
     scratch = [mean, variance, graph.constant(0, "float32")]
-    return [arrays.cast(y, x.dtype), *statistics, *scratch][: len(graph.node.outputs)]
+    return [arrays.cast(y, x.dtype), *statistics, *scratch][: len(graph.ports_read)]
 
 
 def _spread(vector: Value, axis: int, rank: int) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -15,6 +16,7 @@ from tftrt_ext.lowering.shapes import truncate_divide
 from tftrt_ext.lowering.value import (
     FLOATS,
     INT32_MAX,
+    INTEGERS,
     NUMBERS,
     ORDERED,
     Unsupported,
@@ -37,7 +39,42 @@ def _reduce(op: str, x: Value, axes: Sequence[int], keep_dims: bool, of_nothing:
     if x.items is not None and op in ("ReduceSum", "ReduceProd"):
         function = np.sum if op == "ReduceSum" else np.prod
         return x.graph.shapes.tensor(function(x.items, tuple(axes), keepdims=keep_dims), x.dtype)
+    if x.dtype in INTEGERS and op in ("ReduceSum", "ReduceProd"):
+        y = (
+            _integer_sum(x, axes)
+            if op == "ReduceSum"
+            else functools.reduce(_integer_product, axes, x)
+        )
+        return y if keep_dims else layout.squeeze(y, axes)
     return arrays.reduce(op, x, axes, keep_dims)
+
+
+def _integer_sum(x: Value, axes: Sequence[int]) -> Value:
+    """ONNX Runtime reduces integers as doubles, and saturates. So sum 22 bits at a time."""
+
+    def total(part: Value) -> Value:
+        return arrays.reduce("ReduceSum", part, axes, keep_dims=True)
+
+    if x.op == "Cast" and x.operand().dtype == "bool":
+        return total(x)
+    if x.dtype == "int32":
+        return arrays.cast(total(arrays.cast(x, "int64")), "int32")
+    base = 2**22
+    middle = x / base
+    high = middle / base
+    return (total(high) * base + total(middle - high * base)) * base + total(x - middle * base)
+
+
+def _integer_product(x: Value, axis: int) -> Value:
+    """Multiply the halves until one element is left, which 31 rounds do for any length."""
+    for _ in range(31):
+        size = x.shape[axis]
+        if size == 1:
+            break
+        half = dims.maximum(dims.ceil_div(size, 2), 1)
+        x = arrays.pad(x, [(0, 2 * half - size if a == axis else 0) for a in range(x.rank)], 1)
+        x = arrays.window(x, {axis: (0, half)}) * arrays.window(x, {axis: (half, half)})
+    return layout.reshape(x, [1 if a == axis else size for a, size in enumerate(x.shape)])
 
 
 def _in_float32(op: str, x: Value, axes: Sequence[int], keep_dims: bool, empty: float) -> Value:
@@ -59,10 +96,14 @@ def reduce_prod(graph: Builder, x: Value, axes: Value, *, keep_dims: bool) -> Va
 @lowers("Mean", dtypes=NUMBERS)
 def reduce_mean(graph: Builder, x: Value, axes: Value, *, keep_dims: bool) -> Value:
     """Integers round toward zero."""
-    if x.dtype in FLOATS:
-        return _reduce("ReduceMean", x, _axes(x, axes), keep_dims, math.nan)
-    count = graph.shapes.tensor(dims.product(x.shape[a] for a in _axes(x, axes)), x.dtype)
-    return truncate_divide(_reduce("ReduceSum", x, _axes(x, axes), keep_dims, 0), count)
+    sizes = [x.shape[axis] for axis in _axes(x, axes)]
+    if x.dtype in INTEGERS:
+        count = graph.shapes.tensor(dims.product(sizes), x.dtype)
+        return truncate_divide(_reduce("ReduceSum", x, _axes(x, axes), keep_dims, 0), count)
+    mean = _reduce("ReduceMean", x, _axes(x, axes), keep_dims, math.nan)
+    if all(isinstance(size, int) or size in graph.shapes.never_zero for size in sizes):
+        return mean
+    return arrays.where(graph.shapes.tensor(dims.product(sizes), "int32") > 0, mean, math.nan)
 
 
 @lowers("Max", dtypes=NUMBERS)

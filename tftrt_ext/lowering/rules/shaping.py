@@ -89,7 +89,7 @@ def _as_repeat(x: Value, shape: Sequence[Dim]) -> Value | None:
     if x.rank != 5 or len(grown) != 1 or not grown[0] or source.shape[grown[0]] != 1:
         return None
     image, factor = layout.squeeze(source, grown), x.shape[grown[0]]
-    if not isinstance(factor, int) or factor < 1 or layout.stored(image)[1][grown[0] - 1] < 2:
+    if not isinstance(factor, int) or factor < 1 or layout.stored(image)[1][grown[0] - 1] == 0:
         return None
     factors = [factor if axis == grown[0] - 1 else 1 for axis in range(4)]
     if [n * f for n, f in zip(image.shape, factors, strict=True)] != list(shape):
@@ -119,7 +119,7 @@ def squeeze(graph: Builder, x: Value, *, squeeze_dims: Sequence[int]) -> Value:
     return keep_batched(x, y, axes[0]) if len(axes) == 1 else y
 
 
-@lowers("Transpose")
+@lowers("Transpose", "ConjugateTranspose")
 def transpose(graph: Builder, x: Value, perm: Value) -> Value:
     return layout.transpose(x, [axis_of(axis, x.rank) for axis in ints_of(perm, "the permutation")])
 

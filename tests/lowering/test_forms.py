@@ -1,0 +1,150 @@
+"""The graphs have the forms that TensorRT fuses, and keep their promises to the later stages."""
+
+import keras
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+import tensorflow as tf
+
+from benchmarks import models
+from tests.lowering.cases import BUILT, weights
+from tests.lowering.harness import Direct
+from tests.lowering.table import FAMILIES
+
+CASES = {case.name: case for cases in FAMILIES.values() for case in cases}
+GELU = ["Div", "Erf", "Add", "Mul", "Mul"]
+ONE_CONV = ["Transpose", "Conv", "Transpose"]
+
+
+def lowered(name):
+    case = CASES[name]
+    case.expected(BUILT[0])
+    return Direct(case.function, *(x.spec() for x in case.inputs))
+
+
+def whole(name):
+    network = models.build(name, small=True)
+    names = list(network.signature)
+
+    def call(*inputs):
+        return network.model(
+            inputs[0] if len(inputs) == 1 else dict(zip(names, inputs, strict=True))
+        )
+
+    return Direct(call, *network.signature.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "ops"),
+    [
+        ("gelu", GELU),
+        ("gelu by erf", GELU),
+        ("silu", ["Sigmoid", "Mul"]),
+        ("LayerNormalization", ["LayerNormalization"]),
+        ("layer norm by moments", ["LayerNormalization"]),
+        ("layer norm by division", ["LayerNormalization"]),
+        ("Dense on a sequence", ["MatMul", "Add", *GELU]),
+        ("conv, bias and batch norm", ONE_CONV),
+        ("Conv2D after Pad", ONE_CONV),
+        ("Conv2D strided", ONE_CONV),
+        ("Conv2D strided NCHW", ["Conv"]),
+        ("depthwise dilated", ONE_CONV),
+        ("atrous", ONE_CONV),
+        ("transposed", ["Transpose", "ConvTranspose", "Transpose"]),
+        ("UpSampling2D", ["Resize"]),
+    ],
+)
+def test_form(name, ops):
+    assert lowered(name).ops == ops
+
+
+def test_a_bias_folds_into_a_1d_convolution():
+    assert "Add" not in lowered("Conv1D").ops
+
+
+def test_keras_2_layer_norm_is_recognised():
+    assert lowered("layer norm of Keras 2").counts["LayerNormalization"] == 1
+
+
+def test_a_convolution_that_is_read_twice_is_computed_once():
+    assert lowered("Conv2D read twice").counts["Conv"] == 1
+
+
+def test_quantized_weights_feed_their_convolution_directly():
+    (conv,) = (
+        n for n in lowered("FakeQuant of weights").lowered.model.graph if n.op_type == "Conv"
+    )
+    quantize = conv.inputs[1].producer().inputs[0].producer()
+    assert quantize.op_type == "QuantizeLinear" and quantize.inputs[0].is_initializer()
+    assert quantize.attributes["axis"].value == 0
+
+
+def test_an_asymmetric_fake_quant_reports_its_range():
+    (output,) = lowered("FakeQuantWithMinMaxArgs").lowered.model.graph.outputs
+    assert float(output.metadata_props["amax"]) == pytest.approx(1.5, abs=0.01)
+
+
+def test_resnet_is_convolutions_behind_one_transpose():
+    direct = whole("resnet50")
+    assert direct.ops[:4] == ["Transpose", "Conv", "Relu", "MaxPool"]
+    assert direct.counts["Transpose"] == 1
+    assert direct.counts["Add"] == 4  # Three residual blocks and the classifier's bias.
+    assert not {"Mul", "Sub", "Pad", "Shape"} & set(direct.ops)
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("mobilenet_v2", 1), ("efficientnet_b0", 1), ("unet", 2)]
+)
+def test_only_the_boundary_is_transposed(name, count):
+    direct = whole(name)
+    assert direct.counts["Transpose"] == count and "Shape" not in direct.ops
+
+
+@pytest.mark.parametrize("name", ["vit_b16", "distilbert"])
+def test_attention_is_matmul_softmax_matmul(name):
+    direct = whole(name)
+    (softmax,) = (node for node in direct.lowered.model.graph if node.op_type == "Softmax")
+    assert [node.op_type for node in softmax.successors()] == ["MatMul"]
+    node, between = softmax, []
+    while node.op_type != "MatMul":
+        node = node.inputs[node.op_type == "Where"].producer()
+        between.append(node.op_type)
+    assert set(between) <= {"Where", "Mul", "MatMul"}
+    assert direct.counts["LayerNormalization"] == 3 and direct.counts["Erf"] == 1
+    products = [node for node in direct.lowered.model.graph if node.op_type == "MatMul"]
+    dense = [node for node in products if node.inputs[1].is_initializer()]
+    assert len(products) - len(dense) == 2
+    for node in dense:
+        assert len(node.inputs[1].shape) == 2
+        assert [reader.op_type for reader in node.successors()] == ["Add"]
+
+
+def test_models_are_valid_named_and_the_same_each_time():
+    first, second = (whole_model() for _ in range(2))
+    proto = ir.to_proto(first)
+    onnx.checker.check_model(proto, full_check=True)
+    assert proto.SerializeToString() == ir.to_proto(second).SerializeToString()
+    assert len({node.name for node in first.graph}) == len(first.graph)
+    for node in first.graph:
+        assert node.name.startswith(node.metadata_props["tf_node"]) and node.metadata_props["tf_op"]
+        assert all(value.dtype and value.shape is not None for value in node.outputs)
+
+
+def whole_model():
+    keras.backend.clear_session()
+    return whole("convnext_tiny").lowered.model
+
+
+def test_weights_are_not_copied():
+    direct = Direct(lambda x: x @ weights(64, 64), tf.TensorSpec([None, 64]))
+    (weight,) = direct.lowered.model.graph.initializers.values()
+    assert any(
+        np.shares_memory(weight.const_value.numpy(), c) for c in direct.graph.constants.values()
+    )
+
+
+def test_float_arithmetic_on_shapes_is_marked_to_stay_in_float32():
+    graph = lowered("resize by 1.5").lowered.model.graph
+    marked = {node.op_type for node in graph if "keep_float32" in node.metadata_props}
+    assert "Mul" in marked and "Resize" not in marked

@@ -1,0 +1,62 @@
+"""Every rule's cases, through the public converter and against TensorFlow."""
+
+import dataclasses
+
+import pytest
+
+from tests import support
+from tests.lowering.cases import BUILT
+from tests.lowering.harness import Suite, failures
+from tests.lowering.table import FAMILIES
+from tftrt_ext import bundle, runtime
+from tftrt_ext.lowering.registry import RULES
+from tftrt_ext.profiles import Profile
+
+GROUPS = {
+    f"{family}-{start}": cases[start : start + 20]
+    for family, cases in FAMILIES.items()
+    for start in range(0, len(cases), 20)
+}
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def suite(request, tmp_path_factory):
+    return Suite(FAMILIES[request.param], tmp_path_factory.mktemp(request.param))
+
+
+def test_one_engine_gives_tensorflows_answers(suite):
+    counts, wrong = suite.run(suite.convert())
+    counts.assert_on_engines(nodes=1)
+    assert not wrong, "\n".join(wrong)
+
+
+def test_tensorrt_rtx_builds_a_plan(suite, tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+    (segment,) = support.segments_of(suite.convert(backend="tensorrt-rtx"))
+    plans = segment.plans
+    if not suite.can_build:
+        low, high = (
+            tuple(suite.batch(sizes)[x.name.split(":")[0]].shape for x in segment.inputs)
+            for sizes in BUILT
+        )
+        segment = dataclasses.replace(segment, profiles=(Profile(low, high, high),))
+        with runtime.load(bundle.write(tmp_path / "bundle", [segment])) as loaded:
+            plans = runtime.build_plans(loaded, segment.name, backend="tensorrt-rtx")
+    (plan,) = plans
+    assert not isinstance(plan, str), plan
+    assert len(plan.data) > 0 and "rtx" in plan.target.lower()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("group", GROUPS)
+def test_tensorrt_gives_tensorflows_answers(group, tmp_path):
+    found = failures(GROUPS[group], tmp_path, "tensorrt")
+    assert not found, "\n".join(found)
+
+
+def test_every_rule_has_a_case():
+    seen = set()
+    for case in (case for cases in FAMILIES.values() for case in cases):
+        case.expected(BUILT[0])
+        seen |= case.op_types()
+    assert {op for op, rule in RULES.items() if rule.is_ours} - seen == set()

@@ -1,0 +1,54 @@
+"""Regenerate the tables of docs/ops.md: python -m tftrt_ext.lowering.listing docs/ops.md"""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+from tftrt_ext.lowering.registry import CONSTANT_OPS, NOT_LOWERED, RULES, Rule
+from tftrt_ext.lowering.value import ANY, FLOATS, INTEGERS
+
+_MARKER = "<!-- The rest is generated: python -m tftrt_ext.lowering.listing docs/ops.md -->"
+
+
+def _types(dtypes: tuple[str, ...]) -> str:
+    if set(dtypes) == set(ANY):
+        return "all"
+    text = ", ".join(dtypes)
+    return text.replace(", ".join(FLOATS), "float").replace(", ".join(INTEGERS), "int")
+
+
+def _note(rule: Rule) -> str:
+    return " ".join((rule.function.__doc__ or "").split())
+
+
+def updated(page: str) -> str:
+    rules = {op: rule for op, rule in sorted(RULES.items()) if rule.is_ours}
+    constants = ", ".join(f"`{op}`" for op in CONSTANT_OPS)
+    lines = [
+        _MARKER,
+        "",
+        "## Lowered ops",
+        "",
+        f"{len(rules)} op types have a rule. In addition, the values of {constants} are compiled",
+        'in, unless something writes the variable. "float" is float16 and float32, "int" is int32',
+        'and int64, and "all" adds uint8 and bool.',
+        "",
+        "| Op | Types | Notes |",
+        "|---|---|---|",
+        *(f"| `{op}` | {_types(rule.dtypes)} | {_note(rule)} |" for op, rule in rules.items()),
+        "",
+        "## Ops that are not lowered",
+        "",
+        "Any op without a rule stays in TensorFlow. These lack one on purpose.",
+        "",
+        "| Op | Reason |",
+        "|---|---|",
+        *(f"| `{op}` | {reason} |" for op, reason in sorted(NOT_LOWERED.items())),
+    ]
+    return page.partition(_MARKER)[0] + "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    path = Path(sys.argv[1])
+    path.write_text(updated(path.read_text()))
