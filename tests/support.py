@@ -113,7 +113,7 @@ def counting():
 
 
 def assert_close(actual, expected, rtol=1e-5, atol=1e-5):
-    assert list(actual) == list(expected)
+    assert sorted(actual) == sorted(expected)
     for name, want in expected.items():
         got = np.asarray(actual[name])
         want = np.asarray(want)
@@ -155,7 +155,7 @@ def run_python(*arguments, timeout=600, **options):
 
 
 def in_new_process(jobs, scratch, **options):
-    """Each job is (folder, tags, [(signature, batch), ...]). Gives each one's outputs and counts."""
+    """Each job is (folder, tags, [(signature, batch), ...]). Gives its outputs and counts."""
     file = Path(scratch) / "jobs.pickle"
     file.write_bytes(pickle.dumps(jobs))
     run_python("-m", "tests.support", file, **options)

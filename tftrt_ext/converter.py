@@ -13,6 +13,7 @@ from typing import IO, Any
 from tftrt_ext import calibration, engines, options, planning, race, report, strategies, writing
 from tftrt_ext import warmup as warmup_file
 from tftrt_ext.errors import InputError, StateError, TftrtWarning
+from tftrt_ext.graph import TensorSpec
 from tftrt_ext.options import TrtConversionParams
 from tftrt_ext.requests import Requests
 from tftrt_ext.savedmodel import output
@@ -157,6 +158,8 @@ class TrtGraphConverterV2:
                 f"{self._settings.precision} needs calibration data. "
                 "Call build(calibration_input_fn) before save()."
             )
+        if self._require_full:
+            report.require_complete(staged.plan)
         segments = staged.segments
         requests = self._requests.for_each_profile(segments)
         if segments and not requests and (warmup or self._never_slower):
@@ -178,13 +181,19 @@ class TrtGraphConverterV2:
     ) -> None:
         """Print the engine nodes, their profiles and plans, and what stayed out and why."""
         self._converted("summary")
-        described = self._report(self._finished().segments)
-        for line in report.text(described, line_length, detailed=detailed):
+        for line in report.text(self._report(), line_length, detailed=detailed):
             (print_fn or print)(line)
 
-    def _report(self, segments: Sequence[Segment]) -> report.Report:
-        plan = self._converted("summary").plan
-        return report.describe(plan, segments, self._requests.typical_shapes())
+    def _report(self, segments: Sequence[Segment] = ()) -> report.Report:
+        staged, shapes = self._finished(), self._requests.typical_shapes()
+        return report.describe(staged.plan, segments or staged.segments, shapes)
+
+    def _inputs(self) -> dict[str, dict[str, TensorSpec]]:
+        return {key: self._source.inputs(key) for key in self._signatures}
+
+    def _needs_calibration(self) -> bool:
+        segments = self._converted("save").segments
+        return not self._is_ready and calibration.needs_data(segments, self._settings)
 
     def _converted(self, method: str) -> Staged:
         if self._staged is None:
@@ -193,8 +202,7 @@ class TrtGraphConverterV2:
 
     def _finished(self) -> Staged:
         """The model with all that can be done to it without data."""
-        segments = self._converted("save").segments
-        if not self._is_ready and not calibration.needs_data(segments, self._settings):
+        if not self._is_ready and not self._needs_calibration():
             self._prepare(None, None)
         return self._converted("save")
 
@@ -203,8 +211,7 @@ class TrtGraphConverterV2:
     ) -> calibration.Data | None:
         if source is None:
             return None
-        inputs = {key: self._source.inputs(key) for key in self._signatures}
-        data = calibration.Data(source, inputs, default=self._signatures[0], name=name)
+        data = calibration.Data(source, self._inputs(), default=self._signatures[0], name=name)
         return stack.enter_context(data) if stack else data
 
     def _plan(self, data: calibration.Data | None = None) -> planning.ModelPlan:
@@ -220,9 +227,10 @@ class TrtGraphConverterV2:
             self._settings.precision,
         )
         plan = planning.plan_model(self._source, self._signatures, policy, ranks)
-        if self._require_full:
+        awaits_ranks = data is None and planning.open_inputs(self._source, self._signatures)
+        if self._require_full and not awaits_ranks:
             report.require_complete(plan)
-        if not plan.segments:
+        if not plan.segments and not awaits_ranks:
             message = "Nothing could be converted, so the model is unchanged. summary() says why."
             warnings.warn(message, TftrtWarning, stacklevel=3)
         self._planned = plan

@@ -24,7 +24,6 @@ from tftrt_ext.savedmodel.splice import Placement, constants_of, fallback_weight
 from tftrt_ext.segment import partition
 from tftrt_ext.segments import EngineOptions, Form, Segment
 
-
 Ranks = Mapping[str, Mapping[str, int]]
 """By signature and input name."""
 
@@ -75,7 +74,7 @@ class ModelPlan:
     """The ranks that were assumed, having been seen in the data."""
 
     def functions(self) -> list[FunctionPlan]:
-        """Every function that a request runs, leaving out those that repeat an earlier one's work."""
+        """Every function that a request runs, but for those that repeat an earlier one's work."""
         seen: dict[object, FunctionPlan] = {}
         for entry in self.entries:
             work = tuple(
@@ -89,15 +88,20 @@ class ModelPlan:
         return [function for entry in seen.values() for function in entry.walk()]
 
 
-def open_ranks(
-    source: Source, signatures: Sequence[str], batches: Iterable[tuple[str, Mapping[str, Any]]]
-) -> Ranks:
-    """For each input whose rank the model leaves open, the rank that it has in the first batch."""
-    wanted = {
+def open_inputs(source: Source, signatures: Sequence[str]) -> dict[str, list[str]]:
+    """The inputs whose rank the model leaves open, for the signatures that have any."""
+    return {
         key: names
         for key in signatures
         if (names := [name for name, spec in source.inputs(key).items() if spec.shape is None])
     }
+
+
+def open_ranks(
+    source: Source, signatures: Sequence[str], batches: Iterable[tuple[str, Mapping[str, Any]]]
+) -> Ranks:
+    """The ranks that those inputs have in the first batch."""
+    wanted = open_inputs(source, signatures)
     ranks = {}
     for key, batch in batches if wanted else ():
         if key in wanted:

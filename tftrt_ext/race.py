@@ -37,7 +37,8 @@ def keep_winners(
             engine, original = times.tolist()
             if engine > original:
                 losers[segment.name] = (
-                    f"never_slower: its engine took {engine:.3g} ms, and its original ops {original:.3g} ms"
+                    f"never_slower: its engine took {engine:.3g} ms, "
+                    f"and its original ops {original:.3g} ms"
                 )
             else:
                 notes = {"timing": {"engine_ms": engine, "original_ms": original}} if engine else {}

@@ -29,7 +29,6 @@ class Staged:
     def __init__(self, plan: ModelPlan, segments: Sequence[Segment]) -> None:
         self.plan = plan
         self.segments = tuple(segments)
-        self.signatures = {key: plan.source.inputs(key) for key in plan.signatures}
         self._cleanup = contextlib.ExitStack()
         weakref.finalize(self, self._cleanup.close)
 
@@ -62,15 +61,7 @@ class Staged:
         """Run a signature. A hook sees each call of the engine node that it is named for."""
         function = self.function(key)
         keys = self.bundle.keys if self.bundle else {}
-        with contextlib.ExitStack() as stack:
-            for name, hook in hooks.items():
-                stack.enter_context(runtime.intercept(keys[name], hook))
-            outputs = function(**{name: tf.constant(value) for name, value in batch.items()})
-            return {
-                name if i == 0 else f"{name}/{i}": part.numpy()
-                for name, value in outputs.items()
-                for i, part in enumerate(tf.nest.flatten(value, expand_composites=True))
-            }
+        return run_signature(function, batch, {keys[name]: hook for name, hook in hooks.items()})
 
     def close(self) -> None:
         for name in ("_model", "bundle", "_folder"):
@@ -82,3 +73,18 @@ class Staged:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def run_signature(
+    function: Any, batch: Mapping[str, Any], hooks: Mapping[str, Hook]
+) -> dict[str, np.ndarray]:
+    """Hooks are by their nodes' keys. A ragged or sparse output comes back as its parts."""
+    with contextlib.ExitStack() as stack:
+        for key, hook in hooks.items():
+            stack.enter_context(runtime.intercept(key, hook))
+        outputs = function(**{name: tf.constant(value) for name, value in batch.items()})
+        return {
+            name if i == 0 else f"{name}/{i}": part.numpy()
+            for name, value in outputs.items()
+            for i, part in enumerate(tf.nest.flatten(value, expand_composites=True))
+        }

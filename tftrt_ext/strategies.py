@@ -37,8 +37,8 @@ def with_profiles(segment: Segment, seen: Seen, strategy: str, limit: int) -> Se
     profiles = choose(segment.inputs, usable, strategy, limit)
     if len(profiles) > limit:
         warnings.warn(
-            f"{segment.name} would get {len(profiles)} profiles, and each plan repeats the weights. "
-            f"They are merged into at most {limit} ranges; raise max_profiles to keep them.",
+            f"{segment.name} would get {len(profiles)} profiles, and each plan repeats the "
+            f"weights. They are merged into at most {limit} ranges; raise max_profiles for more.",
             TftrtWarning,
             stacklevel=4,
         )

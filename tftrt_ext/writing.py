@@ -13,6 +13,7 @@ from tftrt_ext.savedmodel import control_flow, op_names, output
 from tftrt_ext.savedmodel.entry import BundleAsset
 from tftrt_ext.savedmodel.flat import Flat, Names
 from tftrt_ext.savedmodel.library import Library
+from tftrt_ext.savedmodel.source import Source
 from tftrt_ext.savedmodel.splice import Splicer
 from tftrt_ext.savedmodel.tf_internals import MetaGraphDef, SavedModel
 from tftrt_ext.segments import Segment
@@ -24,8 +25,8 @@ def write_bundle(segments: Sequence[Segment], folder: Path) -> bundle.Bundle | N
         return None
     assets = folder / "assets"
     assets.mkdir(exist_ok=True)
-    written = bundle.write(assets / f"new{op_names.BUNDLE_SUFFIX}", segments)
-    path = assets / f"engines-{written.digest[:16]}{op_names.BUNDLE_SUFFIX}"
+    written = bundle.write(assets / "bundle.new", segments)
+    path = assets / op_names.bundle_name(written.digest)
     Path(written.path).rename(path)
     return dataclasses.replace(written, path=path)
 
@@ -55,6 +56,12 @@ def rewrite(plan: ModelPlan, stored: bundle.Bundle | None) -> SavedModel:
 def save(plan: ModelPlan, segments: Sequence[Segment], folder: Path) -> None:
     output.carry_files(plan.source, folder)
     output.write_graph(rewrite(plan, write_bundle(segments, folder)), folder)
+
+
+def save_unconverted(source: Source, folder: Path) -> None:
+    """A temporary model of the original ops, linked to the source's files."""
+    output.carry_files(source, folder, link=True)
+    output.write_graph(source.proto, folder)
 
 
 def _functions_in_use(meta_graph: MetaGraphDef, library: Library) -> set[str]:

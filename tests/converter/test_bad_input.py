@@ -191,7 +191,8 @@ def test_an_interrupted_save_leaves_the_old_output(dense, tmp_path, monkeypatch)
 
 SAVE_IN_A_LOOP = """
 import sys, tftrt_ext
-converters = [tftrt_ext.TrtGraphConverterV2(sys.argv[1], precision_mode=p) for p in ("FP32", "FP16")]
+make = tftrt_ext.TrtGraphConverterV2
+converters = [make(sys.argv[1], precision_mode=mode) for mode in ("FP32", "FP16")]
 for converter in converters:
     converter.convert()
 for _ in range(2000):

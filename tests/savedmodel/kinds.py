@@ -1,4 +1,4 @@
-"""One small model of each kind that users have. Each function saves one, and says how to call it."""
+"""One small model of each kind that users have. A function saves it and says how to call it."""
 
 import dataclasses
 

@@ -148,6 +148,7 @@ def test_an_assertion_in_the_model_still_fires(tmp_path):
 
     source = save_function(tmp_path / "model", lambda x: checked(x), ROWS, kernel=kernel)
     saved = convert(source, [X])
+    assert len(segments_of(saved)) == 1
     support.assert_same_on_engines(source, saved, [X])
     with pytest.raises(tf.errors.InvalidArgumentError, match="too large"):
         call(saved, X + 100)
@@ -165,15 +166,19 @@ def test_an_empty_input_and_another_rank_go_to_the_original_ops(tmp_path):
     assert (counts.engine_runs, counts.fallback_runs) == (1, 3)
 
 
-@pytest.mark.parametrize("kept", ["model", "signature"])
-def test_it_can_be_saved_again_inside_a_larger_module(tmp_path, kept):
+def test_it_can_be_saved_again_inside_a_larger_module(tmp_path):
     source = nets.save_dense(tmp_path / "model")
     saved = convert(source, [X])
     loaded = tf.saved_model.load(saved)
     function = loaded.signatures["serving_default"]
-    inner = {"model": loaded, "signature": function}[kept]
-    save_function(tmp_path / "outer", lambda x: function(x=x * 2.0), ROWS, inner=inner)
-    del loaded, function, inner
+
+    def serve(x, function=function):
+        return function(x=x * 2.0)
+
+    with pytest.raises(AssertionError, match="untracked"):  # Else the bundle would be left behind.
+        save_function(tmp_path / "outer", serve, ROWS)
+    save_function(tmp_path / "outer", serve, ROWS, inner=loaded)
+    del loaded, function, serve
     gc.collect()
     shutil.rmtree(saved)
     job = (tmp_path / "outer", None, [("serving_default", X)])

@@ -71,5 +71,5 @@ def log_conversion(plan: ModelPlan) -> None:
             Path(path).write_text(graphviz(plan), "utf-8")
         except OSError as error:
             raise InputError(
-                f"TF_TRT_EXPORT_GRAPH_VIZ_PATH is {path}, which cannot be written: {error.strerror}."
+                f"TF_TRT_EXPORT_GRAPH_VIZ_PATH is {path}. It cannot be written: {error.strerror}."
             ) from None

@@ -56,7 +56,8 @@ def tuning(profile: Mapping[str, Any]) -> str:
 def gain(entry: Mapping[str, Any]) -> str:
     fewer = entry["engines_saved"]
     merged = f", and need {count(fewer, 'engine node')} fewer" if fewer > 0 else ""
-    return f"Supporting {entry['op']} would convert {count(entry['nodes_gained'], 'more node')}{merged}."
+    more = count(entry["nodes_gained"], "more node")
+    return f"Supporting {entry['op']} would convert {more}{merged}."
 
 
 def budget(result: Mapping[str, Any]) -> str:
@@ -83,7 +84,8 @@ def speed_lines(result: Mapping[str, Any]) -> Iterator[str]:
     for row in result["requests"]:
         shapes = " ".join(f"{name}{list(dims)}" for name, dims in row["shapes"].items())
         outcome = row["problem"] or f"{row['before_ms'] / row['after_ms']:.2f} times the speed"
-        yield f"  {shapes}: {row['before_ms']:.3g} ms before, {row['after_ms']:.3g} ms after: {outcome}"
+        times = f"{row['before_ms']:.3g} ms before, {row['after_ms']:.3g} ms after"
+        yield f"  {shapes}: {times}: {outcome}"
 
 
 def _lines(report: Report, detailed: bool) -> Iterator[str]:
@@ -114,7 +116,8 @@ def _lines(report: Report, detailed: bool) -> Iterator[str]:
 
 
 def _engine(engine: Mapping[str, Any], detailed: bool) -> Iterator[str]:
-    yield f"{engine['name']}: {engine['precision']}, {tensors(engine['inputs'])} -> {tensors(engine['outputs'])}"
+    signature = f"{tensors(engine['inputs'])} -> {tensors(engine['outputs'])}"
+    yield f"{engine['name']}: {engine['precision']}, {signature}"
     if detailed and engine.get("ops"):
         yield "  " + ", ".join(f"{number} {op}" for op, number in engine["ops"].items())
     for profile in engine["profiles"]:
@@ -132,4 +135,4 @@ def _engine(engine: Mapping[str, Any], detailed: bool) -> Iterator[str]:
         for reason, nodes in by_reason.items():
             yield f"  {count(len(nodes), 'layer')} in float, such as {nodes[0]}: {reason}"
     if timing := engine["timing"]:
-        yield f"  {timing['engine_ms']:.3g} ms, against {timing['original_ms']:.3g} ms for its original ops"
+        yield "  {engine_ms:.3g} ms, against {original_ms:.3g} ms for its ops".format(**timing)

@@ -79,7 +79,7 @@ def load_at_init(meta_graph: MetaGraphDef, bundle: BundleAsset, *, pinned: bool)
 
 
 def init_ops(meta_graph: MetaGraphDef) -> list[str]:
-    """What loading runs. With no init op, Python's loader initializes tables and local variables."""
+    """What loading runs. With no init op, Python initializes tables and local variables."""
     collections = meta_graph.collection_def
     if _INIT_SIGNATURE in meta_graph.signature_def:
         names = [meta_graph.signature_def[_INIT_SIGNATURE].outputs[_INIT_SIGNATURE].name]

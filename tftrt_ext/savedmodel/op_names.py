@@ -1,8 +1,20 @@
-"""The ops that a converted model uses."""
+"""The names of the ops and of the asset that a converted model uses."""
+
+import re
 
 ENGINE = "TftrtExt>TRTEngineOp"
 WEIGHTS = "TftrtExt>Weights"
 BUNDLE_HANDLE = "TftrtExt>BundleHandle"
 LOAD_BUNDLE = "TftrtExt>LoadBundle"
 
-BUNDLE_SUFFIX = ".tftrt"
+BUNDLE_ATTRS = {ENGINE: "segment", WEIGHTS: "segment", BUNDLE_HANDLE: "digest"}
+"""The attribute by which each op names something in the bundle."""
+
+
+def bundle_name(digest: str) -> str:
+    return f"engines-{digest[:16]}.tftrt"
+
+
+def is_bundle(asset_name: str) -> bool:
+    """TensorFlow may add a number to an asset's name when it saves a model again."""
+    return re.fullmatch(r"engines-[0-9a-f]+\.tftrt\d*", asset_name) is not None

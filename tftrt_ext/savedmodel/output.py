@@ -17,7 +17,7 @@ from tftrt_ext.savedmodel import locate
 from tftrt_ext.savedmodel.source import Source
 from tftrt_ext.savedmodel.tf_internals import FingerprintException, SavedModel, fingerprint
 
-_FINGERPRINT = "fingerprint.pb"
+FINGERPRINT = "fingerprint.pb"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -82,7 +82,7 @@ def _exchange(first: Path, second: Path) -> bool:
 
 def carry_files(source: Source, folder: Path, *, link: bool = False) -> None:
     """Everything of the source but its graph: copied, or for a temporary model linked."""
-    replaced = {*locate.PROTO_FILES, _FINGERPRINT, *(f"assets/{n}" for n in source.stale_assets)}
+    replaced = {*locate.PROTO_FILES, FINGERPRINT, *(f"assets/{n}" for n in source.stale_assets)}
     for directory, _, files in os.walk(source.folder, followlinks=True):
         relative = Path(directory).relative_to(source.folder)
         (folder / relative).mkdir(exist_ok=True)
@@ -106,4 +106,4 @@ def write_graph(proto: SavedModel, folder: Path) -> None:
         ) from None
     # TensorFlow cannot fingerprint a graph that names a function in TF1's way; loading needs none.
     with contextlib.suppress(FingerprintException):
-        (folder / _FINGERPRINT).write_bytes(fingerprint(str(folder)))
+        (folder / FINGERPRINT).write_bytes(fingerprint(str(folder)))

@@ -11,20 +11,19 @@ import tensorflow as tf
 
 from tftrt_ext.errors import InputError
 from tftrt_ext.graph import TensorSpec
-from tftrt_ext.savedmodel import attrs, locate
+from tftrt_ext.savedmodel import locate, signatures
 from tftrt_ext.savedmodel.library import Library
-from tftrt_ext.savedmodel.tf_internals import MetaGraphDef, SavedModel, registered_op
+from tftrt_ext.savedmodel.tf_internals import MetaGraphDef, registered_op
 from tftrt_ext.savedmodel.unconvert import unconvert
 
 _ASSETS_COLLECTION = "saved_model_assets"
-_NOT_SIGNATURES = ("__saved_model_init_op", "__saved_model_train_op")
 
 
 class Source:
     def __init__(self, folder: str | os.PathLike[str], tags: str | Iterable[str] | None) -> None:
         self.folder = Path(os.fsdecode(folder)).absolute()
         self.proto = locate.read_proto(self.folder)
-        self.index = _choose_meta_graph(self.proto, tags, self.folder)
+        self.index = signatures.choose_meta_graph(self.proto, tags, self.folder)
         self.meta_graph = self.proto.meta_graphs[self.index]
         _list_assets(self.meta_graph)
         self.stale_assets = unconvert(self.meta_graph, self.folder / "assets")
@@ -41,26 +40,10 @@ class Source:
         return list(self.meta_graph.meta_info_def.tags)
 
     def choose_signatures(self, wanted: str | Sequence[str] | None) -> list[str]:
-        """`serving_default` comes first, since data that names no signature is for it."""
-        keys = [key for key in self.meta_graph.signature_def if key not in _NOT_SIGNATURES]
-        keys.sort(key=lambda key: (key != "serving_default", key))
-        if not keys:
-            raise InputError(
-                f"{self.folder} has no signatures. Save it again with "
-                "tf.saved_model.save(model, folder, signatures=...)."
-            )
-        chosen = [wanted] if isinstance(wanted, str) else list(dict.fromkeys(wanted or keys))
-        for key in chosen:
-            if key not in keys:
-                raise InputError(f"{self.folder} has no signature {key!r}. It has: {keys}.")
-        return chosen
+        return signatures.choose(self.meta_graph, wanted, self.folder)
 
     def inputs(self, key: str) -> dict[str, TensorSpec]:
-        """By name, sorted, which is the order in which a loaded signature lists them."""
-        return {
-            name: TensorSpec(attrs.dtype_name(info.dtype), attrs.shape_of(info.tensor_shape))
-            for name, info in sorted(self.meta_graph.signature_def[key].inputs.items())
-        }
+        return signatures.inputs(self.meta_graph, key)
 
     def has_value(self, key: str) -> bool:
         return self._checkpoint is not None and self._checkpoint.has_tensor(key)
@@ -120,18 +103,6 @@ class Source:
                 f"{', '.join(unknown)}. Import the package that defines them (tensorflow_text, "
                 "say) or call tf.load_op_library, then convert."
             )
-
-
-def _choose_meta_graph(proto: SavedModel, tags: str | Iterable[str] | None, folder: Path) -> int:
-    offered = [sorted(meta_graph.meta_info_def.tags) for meta_graph in proto.meta_graphs]
-    if not tags and len(offered) == 1:
-        return 0
-    wanted = sorted({tags} if isinstance(tags, str) and tags else set(tags or ["serve"]))
-    if wanted not in offered:
-        raise InputError(
-            f"{folder} has no graph with the tags {wanted}. It has: {', '.join(map(str, offered))}."
-        )
-    return offered.index(wanted)
 
 
 def _list_assets(meta_graph: MetaGraphDef) -> None:

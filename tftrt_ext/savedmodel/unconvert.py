@@ -31,13 +31,12 @@ def unconvert(meta_graph: MetaGraphDef, assets: Path) -> set[str]:
     stale = {
         asset.filename
         for asset in meta_graph.asset_file_def
-        if asset.filename.startswith(_LEGACY_ASSET)
-        or (asset.filename.endswith(op_names.BUNDLE_SUFFIX) and "/" not in asset.filename)
+        if asset.filename.startswith(_LEGACY_ASSET) or op_names.is_bundle(asset.filename)
     }
 
     @functools.cache
     def weights() -> dict[str, Sequence[np.ndarray]]:
-        found = [bundle.read(assets / n) for n in stale if n.endswith(op_names.BUNDLE_SUFFIX)]
+        found = [bundle.read(assets / n) for n in stale if op_names.is_bundle(n)]
         return {b.keys[s.name]: s.fallback_weights for b in found for s in b.segments}
 
     branches: set[str] = set()

@@ -26,7 +26,11 @@ def partition(
 ) -> Partition:
     nodes = list(graph.nodes.values())
     index = {node.name: i for i, node in enumerate(nodes)}
-    computes = [node.op not in _PLUMBING and not graph.is_constant(node) for node in nodes]
+    idle = _final_identities(nodes)
+    computes = [
+        node.op not in _PLUMBING and node.name not in idle and not graph.is_constant(node)
+        for node in nodes
+    ]
     data = [[index[r.node] for r in node.inputs if r not in graph.constants] for node in nodes]
     control = [[index[name] for name in node.after] for node in nodes]
     eligible = [
@@ -55,6 +59,17 @@ def partition(
         )
     kept = [cluster for cluster in kept if nodes[cluster[0]].name not in reasons]
     return Partition(_regions(graph, [[nodes[i] for i in cluster] for cluster in kept]), reasons)
+
+
+def _final_identities(nodes: Sequence[Node]) -> set[str]:
+    """The identities that only hold a result back until the function's effects are done."""
+    final, read = set(), set()
+    for node in reversed(nodes):
+        if node.op == "Identity" and node.name not in read:
+            final.add(node.name)
+        else:
+            read.update(ref.node for ref in node.inputs)
+    return final
 
 
 def _objection(graph: Graph, nodes: Sequence[Node], minimum_size: int) -> str | None:

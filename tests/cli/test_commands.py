@@ -1,0 +1,190 @@
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tftrt_ext
+from tests import nets, support
+from tftrt_ext import checks, warmup
+from tftrt_ext_cli import diagnosis
+
+
+@pytest.fixture(scope="module")
+def int8(cli, models, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("int8") / "model"
+    flags = "--precision", "int8", "--data", models / "images.npy", "--optimization-level", 0
+    return folder, cli.json("convert", models / "split", folder, *flags, "--warmup")
+
+
+def test_help_does_not_import_tensorflow():
+    done = support.run_python("-X", "importtime", "-m", "tftrt_ext_cli", "convert", "--help")
+    assert "--precision" in done.stdout and "tensorflow" not in done.stderr
+
+
+def test_convert_builds_verifies_times_and_saves_its_report(cli, int8):
+    folder, report = int8
+    assert [engine["precision"] for engine in report["engines"]][1] == "INT8"
+    assert report["engines"][0]["profiles"][0]["text"] == "[1..32, 16, 16, 3]"
+    assert report["accuracy"]["passed"] and 0 < report["accuracy"]["outputs"][0]["error"] < 0.01
+    assert [row["shapes"]["images"][0] for row in report["speed"]["requests"]] == [8, 32]
+    assert cli.json("inspect", folder) == report
+    assert "plan of" in cli("inspect", folder).stdout
+
+
+def test_inspect_of_an_original_says_what_would_stay_out(cli, models):
+    report = cli.json("inspect", models / "split")
+    assert [(group["op"], group["count"]) for group in report["left_out"]] == [("BesselI0e", 1)]
+    assert report["gains"] == [{"op": "BesselI0e", "engines_saved": 1, "nodes_gained": 1}]
+
+
+def test_shapes_stand_in_for_data_but_not_for_calibration(cli, models, tmp_path):
+    shape = "--shape", "images=1x8x8x3..4x32x32x3"
+    report = cli.json("convert", models / "whole", tmp_path / "a", *shape, "--no-measure")
+    assert report["engines"][0]["profiles"][0]["text"] == "[1..4, 8..32, 8..32, 3]"
+    assert cli.json("verify", tmp_path / "a", "--shape", "2x9x9x3")["passed"]
+    message = cli.error("convert", models / "whole", tmp_path / "b", *shape, "--precision", "int8")
+    assert "needs real data: pass --data" in message and not (tmp_path / "b").exists()
+
+
+def test_verify_fails_past_the_tolerance_and_names_the_node(cli, models, int8):
+    folder, report = int8
+    assert cli.json("verify", folder, "--data", folder / warmup.FILE, "--tolerance", 1)["passed"]
+    data = "--data", models / "images.npy"
+    limit = cli.json("verify", folder, *data)["outputs"][0]["error"] / 2
+    found = cli.json("verify", folder, *data, "--tolerance", limit, status=1)
+    assert found["first_diverging_node"] == report["engines"][1]["name"]
+
+
+def test_verify_and_bench_fail_on_a_fallback(cli, models, tmp_path):
+    flags = "--shape", "2x8x8x3", "--no-build-at-runtime", "--no-measure"
+    cli("convert", models / "whole", tmp_path / "m", *flags)
+    found = cli.json("verify", tmp_path / "m", "--shape", "3x8x8x3", status=1)
+    assert "fell back 1 time(s): no_profile" in found["problems"][0]
+    printed = cli("bench", tmp_path / "m", "--shape", "3x8x8x3", status=1).stdout
+    assert "fell back" in printed and "times the speed" not in printed
+
+
+def test_the_error_sees_a_wrong_scale_a_new_nan_and_a_changed_label():
+    assert checks.compare(np.float32([2, 4]), np.float32([1, 2]))["error"] == pytest.approx(0.25)
+    assert checks.compare(np.float32([np.nan, 1]), np.float32([1, 1]))["error"] == np.inf
+    assert checks.compare(np.float32([-np.inf, 1]), np.float32([-np.inf, 1]))["error"] == 0
+    assert checks.compare(np.int32([1, 2]), np.int32([1, 3]))["error"] == 0.5
+
+
+def test_bench_needs_only_the_converted_model(cli, int8):
+    (row,) = cli.json("bench", int8[0])["requests"]
+    assert row["shapes"] == {"images": [32, 16, 16, 3]} and row["problem"] is None
+    assert row["before_ms"] > 0 and row["after_ms"] > 0
+
+
+def test_rebuild_makes_plans_from_the_stored_ranges(cli, models, tmp_path):
+    flags = "--precision", "int8", "--data", models / "images.npy", "--no-plans", "--no-measure"
+    cli("convert", models / "whole", tmp_path / "m", *flags, "--optimization-level", 0)
+    before = support.call(tmp_path / "m", nets.images(2, 16))
+    (engine,) = cli.json("rebuild", tmp_path / "m")["engines"]
+    assert engine["precision"] == "INT8" and len(engine["profiles"][0]["plans"]) == 1
+    with support.counting() as counts:
+        support.assert_close(support.call(tmp_path / "m", nets.images(2, 16)), before, atol=1e-2)
+    assert (counts.engines_loaded, counts.engines_built, counts.engine_runs) == (1, 0, 1)
+    assert len(os.listdir(tmp_path / "m" / "assets")) == 1 and os.listdir(tmp_path) == ["m"]
+
+
+@pytest.mark.gpu
+def test_the_commands_on_tensorrt(cli, models, tmp_path):
+    flags = "--precision", "int8", "--data", models / "images.npy", "--optimization-level", 0
+    report = cli.json("convert", models / "whole", tmp_path / "m", *flags)
+    assert report["accuracy"]["backend"].startswith("tensorrt")
+    cli("rebuild", tmp_path / "m", "--backend", "tensorrt")
+    assert cli.json("verify", tmp_path / "m", "--data", models / "images.npy")["passed"]
+    found = cli.json("doctor")
+    assert found["gpus"] and found["cuda_driver"] and found["backend"].startswith("tensorrt")
+
+
+def test_doctor_names_the_backend_and_fixes(cli):
+    found = cli.json("doctor")
+    assert found["tensorflow"] == tf.__version__
+    assert found["backend"] == tftrt_ext.runtime.default_backend()
+    machine = found | {"gpus": [{}], "cuda_driver": "12.4", "cuda_runtime": "12.9.1"}
+    for change, fix in [
+        ({"tensorflow_gpus": 0, "backend": "onnxruntime"}, "tensorflow[and-cuda]"),
+        ({"tensorflow_gpus": 1, "backend": None}, "pip install tensorrt"),
+        (
+            {"tensorflow_gpus": 1, "backend": "tensorrt", "cuda_driver": "11.8"},
+            "Upgrade the driver",
+        ),
+    ]:
+        (problem,) = diagnosis.problems(machine | change)
+        assert fix in problem
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--precision", "int3"], "--precision 'int3' is unknown"),
+        (["--strategy", "best"], "--strategy 'best' is unknown"),
+        (["--data", "nowhere.npy"], "nowhere.npy does not exist"),
+        (["--shape", "images=1..x"], "--shape must be like"),
+        (["--shape", "pixels=1x8x8x3"], "one of the inputs ['images']"),
+        (["--shape", "4x8x8x3..1x8x8x3"], "from a smaller shape"),
+        (["--shape", "1x8x8"], "rank 3"),
+        (["--max-error", "0.1"], "--max-error applies to INT8"),
+        (["--signature", "predict"], "no signature 'predict'"),
+        (["--warmup"], "Pass --data or --shape"),
+        (["--html", "nowhere/report.html"], "--html: the folder"),
+    ],
+)
+def test_a_mistake_gets_a_line_and_writes_nothing(cli, models, tmp_path, flags, message):
+    assert message in cli.error("convert", models / "whole", tmp_path / "out", *flags)
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("command", ["verify", "bench", "rebuild"])
+def test_commands_for_converted_models_refuse_others(cli, models, tmp_path, command):
+    assert "has no engine nodes" in cli.error(command, models / "whole")
+    assert "does not exist" in cli.error(command, tmp_path / "nowhere")
+
+
+def test_a_damaged_bundle_is_named(cli, int8, tmp_path):
+    (file,) = shutil.copytree(int8[0], tmp_path / "m").glob("assets/*")
+    os.truncate(file, 1000)
+    assert file.name in cli.error("inspect", tmp_path / "m")
+
+
+def test_a_destination_is_replaced_only_by_force(cli, models, tmp_path):
+    cli("convert", models / "whole", tmp_path / "m")
+    assert "Pass --force" in cli.error("convert", models / "split", tmp_path / "m")
+    assert len(support.segments_of(tmp_path / "m")) == 1
+    cli("convert", models / "split", tmp_path / "m", "--force")
+    assert len(support.segments_of(tmp_path / "m")) == 2
+
+
+def test_ctrl_c_leaves_nothing_and_tensorflow_stays_quiet(models, tmp_path):
+    environment = {k: v for k, v in os.environ.items() if k != "TF_CPP_MIN_LOG_LEVEL"}
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    command = [
+        "-m",
+        "tftrt_ext_cli",
+        "convert",
+        models / "whole",
+        tmp_path / "m",
+        "--shape",
+        "1x8x8x3",
+    ]
+    with subprocess.Popen(
+        [sys.executable, *command],
+        cwd=support.ROOT,
+        env=environment | {"TMPDIR": str(scratch)},
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as process:
+        lines = [process.stderr.readline().split()[0] for _ in range(3)]
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.stderr.read()
+    assert lines == ["Converting", "Collecting", "Verifying"] and process.returncode != 0
+    assert os.listdir(tmp_path) == ["scratch"] and not list(scratch.glob("tftrt*"))

@@ -1,0 +1,3 @@
+from tftrt_ext_cli.main import main
+
+main()

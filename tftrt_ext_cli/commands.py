@@ -1,0 +1,122 @@
+"""What the commands do, once TensorFlow is imported."""
+
+from __future__ import annotations
+
+import itertools
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tftrt_ext import TrtGraphConverterV2, report, runtime, writing
+from tftrt_ext.checks import Converted, accuracy, speed
+from tftrt_ext.errors import InputError
+from tftrt_ext.rebuilding import stored_bundles, stored_report
+from tftrt_ext.savedmodel import output
+from tftrt_ext.savedmodel.source import Source
+from tftrt_ext_cli import console
+from tftrt_ext_cli.data import Inputs
+
+_MOST_MEASURED_BATCHES = 32
+
+
+@dataclass(frozen=True)
+class Output:
+    folder: Path
+    force: bool
+    plans: bool
+    warmup: bool
+    measure: bool
+    tolerance: float | None
+
+
+def convert(
+    source: Path, to: Output, inputs: Inputs, options: Mapping[str, Any], html: Path | None
+) -> report.Report:
+    converter = TrtGraphConverterV2(source, **options)
+    output.check_destination(to.folder, source)
+    if not to.force and to.folder.is_dir() and any(to.folder.iterdir()):
+        raise InputError(f"{to.folder} exists. Pass --force to replace it.")
+    if html is not None and not html.absolute().parent.is_dir():
+        raise InputError(f"--html: the folder {html.parent} does not exist.")
+    signatures = converter._inputs()
+    data, made_up = inputs.read(signatures), inputs.make_up(signatures)
+    if not (data or made_up) and (to.warmup or options["never_slower"]):
+        raise InputError("--warmup and --never-slower need requests. Pass --data or --shape.")
+
+    console.note(f"Converting {source}")
+    converter.convert()
+    if not data and converter._needs_calibration():
+        raise InputError(f"--precision {options['precision_mode']} needs real data: pass --data.")
+    if data or made_up:
+        console.note("Collecting shapes, calibrating and building engines")
+        converter.build(made_up or inputs.with_single_rows(data, signatures, options), data)
+
+    with output.atomic_folder(to.folder) as folder:
+        converter.save(folder, to.plans, warmup=to.warmup)
+        described = report.read(folder) or {}
+        can_run = options["backend"] in (None, runtime.default_backend())
+        if to.measure and can_run and (data or made_up) and described["engines"]:
+            console.note("Verifying and timing")
+            model = Converted(folder, options["input_saved_model_tags"])
+            batches = list(itertools.islice(Inputs.each(data or made_up), _MOST_MEASURED_BATCHES))
+            described["accuracy"] = accuracy(model, batches, to.tolerance)
+            described["speed"] = speed(model, source, batches)
+            report.write(described, folder)
+    console.note(f"Wrote {to.folder}")
+    return described
+
+
+def inspect(model: Path, tags: Sequence[str] | None, keys: Sequence[str] | None) -> report.Report:
+    if stored_bundles(model):
+        return stored_report(model)
+    converter = TrtGraphConverterV2(model, tags, keys, use_dynamic_shape=True)
+    converter.convert()
+    return converter._report()
+
+
+def verify(
+    folder: Path,
+    tags: Sequence[str] | None,
+    keys: Sequence[str] | None,
+    inputs: Inputs,
+    tolerance: float | None,
+) -> dict[str, Any]:
+    model = Converted(folder, tags)
+    signatures = model.inputs(keys)
+    data = inputs.read(signatures) or inputs.make_up(signatures)
+    if not data:
+        raise InputError("verify needs requests. Pass --data, or --shape for made-up ones.")
+    return accuracy(model, Inputs.each(data), tolerance)
+
+
+def bench(
+    folder: Path,
+    original: Path | None,
+    tags: Sequence[str] | None,
+    keys: Sequence[str] | None,
+    inputs: Inputs,
+) -> dict[str, Any]:
+    model = Converted(folder, tags)
+    signatures = model.inputs(keys)
+    data = (
+        inputs.read(signatures)
+        or inputs.make_up(signatures)
+        or Inputs.remembered(folder, signatures)
+    )
+    with tempfile.TemporaryDirectory(prefix="tftrt-") as scratch:
+        if original is None:
+            original = Path(scratch)
+            writing.save_unconverted(Source(folder, tags), original)
+        return speed(model, original, Inputs.each(data))
+
+
+def show(described: report.Report, html: Path | None, as_json: bool, *, judge: bool = True) -> None:
+    if html is not None:
+        html.write_text(report.page(described), "utf-8")
+    failed = any(engine["build_errors"] for engine in described["engines"]) or (
+        described.get("accuracy") and not described["accuracy"]["passed"]
+    )
+    lines = report.text(described, console.width())
+    console.result(described, lines, as_json=as_json, passed=not (judge and failed))

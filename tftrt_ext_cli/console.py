@@ -1,0 +1,132 @@
+"""What the command prints: results on standard output, and all else on standard error."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+import re
+import shutil
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import typer
+
+FAILED_CHECK, MISTAKE = 1, 2
+"""Exit statuses."""
+
+
+def note(message: object) -> None:
+    print(printable(str(message)), file=sys.stderr, flush=True)
+
+
+def printable(text: str) -> str:
+    """Names from a model or a file must not reach the terminal as control codes."""
+    return "".join(char if char.isprintable() or char == "\n" else " " for char in text)
+
+
+def width() -> int:
+    return shutil.get_terminal_size((100, 24)).columns
+
+
+def result(data: Any, lines: Iterable[str], *, as_json: bool, passed: bool = True) -> None:
+    print(json.dumps(_finite(data), indent=1) if as_json else printable("\n".join(lines)))
+    if not passed:
+        raise typer.Exit(FAILED_CHECK)
+
+
+def _finite(data: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(data, dict):
+        return {key: _finite(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return list(map(_finite, data))
+    return None if isinstance(data, float) and not math.isfinite(data) else data
+
+
+def import_tensorflow() -> None:
+    """Quietly, unless TF_CPP_MIN_LOG_LEVEL is set. Its first lines ignore that variable."""
+    if "TF_CPP_MIN_LOG_LEVEL" in os.environ:
+        return
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    os.environ.setdefault("ABSL_MIN_LOG_LEVEL", "3")
+    with _silenced():
+        import tensorflow as tf
+
+        tf.get_logger().setLevel("ERROR")
+        tf.constant(0)  # Starts the devices, which log too.
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    sys.stderr.flush()
+    saved = os.dup(2)
+    with tempfile.TemporaryFile() as sink:
+        os.dup2(sink.fileno(), 2)
+        try:
+            yield
+        finally:
+            sys.stderr.flush()
+            os.dup2(saved, 2)
+            os.close(saved)
+
+
+@contextlib.contextmanager
+def user_errors() -> Iterator[None]:
+    """Import the library, and turn what the user can fix into a message with no traceback."""
+    try:
+        import_tensorflow()
+        import tensorflow as tf
+
+        from tftrt_ext.errors import TftrtError
+    except ImportError as error:
+        note(f"error: {error}")
+        raise typer.Exit(MISTAKE) from None
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"warning: {_flags(message)}")
+            yield
+    except (TftrtError, OSError, tf.errors.OpError) as error:
+        if isinstance(error, tf.errors.OpError):
+            lines = [line.strip() for line in error.message.splitlines() if line.strip()]
+            told = [line for line in lines if "[[" not in line and not line.startswith("File ")]
+            error = TftrtError(told[-1] if told else type(error).__name__)
+        note(f"error: {_flags(error)}")
+        raise typer.Exit(MISTAKE) from None
+
+
+_FLAGS = {
+    "calibration_input_fn": "--data",
+    "input_fn": "--data",
+    "precision_mode": "--precision",
+    "dynamic_shape_profile_strategy": "--strategy",
+    "calibration_algorithm": "--algorithm",
+    "max_workspace_size_bytes": "--workspace-bytes",
+    "summary()": "`tftrt-ext inspect`",
+} | {
+    name: "--" + name.replace("_", "-")
+    for name in (
+        "calibration_cache",
+        "keep_float",
+        "live_calibration_requests",
+        "max_error",
+        "max_profiles",
+        "maximum_cached_engines",
+        "minimum_segment_size",
+        "never_slower",
+        "optimization_level",
+        "require_full_conversion",
+    )
+}
+
+
+def _flags(message: object) -> str:
+    """The library names its arguments, where the user gave flags."""
+    text = str(message)
+    for argument, flag in _FLAGS.items():
+        text = re.sub(rf"(?<![\w/.'-]){re.escape(argument)}(?![\w/'])", flag, text)
+    return text

@@ -1,0 +1,153 @@
+"""Requests as they lie on disk, or made up from shapes. Nothing is unpickled."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tftrt_ext import report, warmup
+from tftrt_ext.calibration.batches import Batch, check
+from tftrt_ext.errors import InputError
+from tftrt_ext_cli import console
+from tftrt_ext_cli.data import arrays, images, made_up, rest
+from tftrt_ext_cli.data.types import Found, Signatures
+
+Sources = dict[str, Callable[[], Iterable[Batch]]]
+"""For each signature that has any, a function that yields its batches."""
+
+_ARRAYS = (".npy", ".npz")
+_JSON = (".json", ".jsonl", ".ndjson")
+_RECORDS = (".tfrecord", ".tfrecords")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The flags that describe requests."""
+
+    path: Path | None
+    shapes: Sequence[str] = ()
+    batch_size: int = 32
+    image_scale: str | None = None
+    image_size: str | None = None
+
+    def read(self, signatures: Signatures) -> Sources | None:
+        if self.path is None:
+            return None
+        files = _files(self.path)
+        default = next(iter(signatures))
+
+        def batches() -> Iterator[tuple[str, Batch]]:
+            for key, batch, where in self._found(files, signatures):
+                if (key := key or default) not in signatures:
+                    raise InputError(
+                        f"{where} is for the signature {key!r}, not one of {list(signatures)}."
+                    )
+                yield key, check(batch, signatures[key], where)
+
+        def only(wanted: str) -> Iterator[Batch]:
+            return (batch for key, batch in batches() if key == wanted)
+
+        # Only requests say which signature they are for. Other data is not read twice for that.
+        has_requests = any(_kind(file) in ("json", "records") for file in files)
+        keys = {key for key, _ in batches()} if has_requests else {default}
+        if not keys:
+            raise InputError(f"{self.path} holds no requests.")
+        return {key: functools.partial(only, key) for key in signatures if key in keys}
+
+    def _found(self, files: Sequence[Path], signatures: Signatures) -> Iterator[Found]:
+        inputs = next(iter(signatures.values()))
+        if pictures := [file for file in files if _kind(file) == "image"]:
+            yield from images.read(
+                pictures, inputs, self.batch_size, self.image_scale, self.image_size
+            )
+        for file in files:
+            match _kind(file):
+                case "array":
+                    yield from arrays.read(file, inputs, self.batch_size)
+                case "json":
+                    yield from rest.read(file, signatures)
+                case "records":
+                    for index, request in enumerate(warmup.read(file)):
+                        yield request.signature, request.inputs, f"{file}, record {index}"
+
+    def make_up(self, signatures: Signatures) -> Sources | None:
+        if not self.shapes:
+            return None
+        key, inputs = next(iter(signatures.items()))
+        batches = made_up.from_flags(self.shapes, inputs)
+        return {key: lambda: batches}
+
+    @staticmethod
+    def remembered(model: Path, signatures: Signatures) -> Sources:
+        """Requests from a model alone: its warm-up file, or the shapes that it was built for."""
+        if (model / warmup.FILE).is_file():
+            return Inputs(model / warmup.FILE).read(signatures) or {}
+        key, inputs = next(iter(signatures.items()))
+        seen = (report.read(model) or {}).get("signatures", {}).get(key, {})
+        batch = made_up.from_shapes(seen["shapes"] if seen.get("shapes_were_seen") else {}, inputs)
+        return {key: lambda: [batch]}
+
+    @staticmethod
+    def each(sources: Sources | None) -> Iterator[tuple[str, Batch]]:
+        for key, source in (sources or {}).items():
+            yield from ((key, batch) for batch in source())
+
+    def with_single_rows(
+        self, sources: Sources | None, signatures: Signatures, options: Mapping[str, Any]
+    ) -> Sources:
+        """Adds a batch of one, so that a range starts there whatever --batch-size was."""
+        if options["dynamic_shape_profile_strategy"].lower() not in ("range", "range+optimal"):
+            return sources or {}
+
+        def batches(key: str, source: Callable[[], Iterable[Batch]]) -> Iterator[Batch]:
+            is_batched = all(
+                spec.shape and spec.shape[0] is None for spec in signatures[key].values()
+            )
+            for index, batch in enumerate(source()):
+                yield batch
+                if index == 0 and is_batched and len({len(array) for array in batch.values()}) == 1:
+                    yield {name: array[:1] for name, array in batch.items()}
+
+        return {
+            key: functools.partial(batches, key, source) for key, source in (sources or {}).items()
+        }
+
+
+def _kind(file: Path) -> str | None:
+    suffix = file.suffix.lower()
+    if suffix in _ARRAYS:
+        return "array"
+    if suffix in images.SUFFIXES:
+        return "image"
+    if suffix in _JSON:
+        return "json"
+    return "records" if suffix in _RECORDS or file.name == warmup.FILE.name else None
+
+
+def _files(path: Path) -> list[Path]:
+    kinds = ".npy, .npz, images, .json, .jsonl, .tfrecord or tf_serving_warmup_requests"
+    if not path.exists():
+        raise InputError(f"--data: {path} does not exist.")
+    if not path.is_dir():
+        if _kind(path) is None:
+            raise InputError(f"--data: {path} is not of a kind that can be read: {kinds}.")
+        return [path]
+    everything = sorted(file for file in path.rglob("*") if file.is_file())
+    visible = [
+        f for f in everything if not any(p.startswith(".") for p in f.relative_to(path).parts)
+    ]
+    found = {_kind(file) for file in visible}
+    # A folder is of one kind: a labels.json beside the images is no request.
+    kind = next((kind for kind in ("image", "array", "records", "json") if kind in found), None)
+    if kind is None:
+        raise InputError(f"--data: {path} holds none of {kinds}.")
+    if found >= {"image", "array"}:
+        kind = max(("image", "array"), key=[_kind(file) for file in visible].count)
+    files = [file for file in visible if _kind(file) == kind]
+    if skipped := sorted(set(everything) - set(files)):
+        names = ", ".join(str(file.relative_to(path)) for file in skipped[:5])
+        console.note(f"note: skipped {len(skipped)} other file(s) in {path}: {names}")
+    return files

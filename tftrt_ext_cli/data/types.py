@@ -1,0 +1,13 @@
+"""What the readers of data share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tftrt_ext.graph import TensorSpec
+
+Specs = Mapping[str, TensorSpec]
+Signatures = Mapping[str, Specs]
+"""The first is the one that data is for, unless it names another."""
+
+Found = tuple[str | None, Any, str]
+"""The signature that a batch names, the batch before it is checked, and where it came from."""

@@ -1,0 +1,250 @@
+"""The commands and their flags. Each imports the library only once it runs."""
+
+from __future__ import annotations
+
+import signal
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from tftrt_ext_cli import console
+
+app = typer.Typer(
+    help="Run TensorFlow SavedModels on TensorRT.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Model = Annotated[Path, Argument(metavar="MODEL", help="A SavedModel's folder.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Html = Annotated[Path | None, Option(help="Also write the report to this file, as a web page.")]
+Tags = Annotated[
+    list[str] | None, Option("--tag", help="A tag of the graph, if there are several.")
+]
+Signatures = Annotated[list[str] | None, Option("--signature", help="Only this one. May repeat.")]
+Data = Annotated[
+    Path | None,
+    Option(
+        help="A .npy or .npz file, a folder of those or of images, TF Serving's "
+        "warm-up file, or REST request bodies as JSON or JSON Lines."
+    ),
+]
+Shapes = Annotated[
+    list[str] | None,
+    Option(
+        "--shape",
+        metavar="NAME=1x64..32x512",
+        help="An input's shape or range of shapes, in place of data's. May repeat.",
+    ),
+]
+BatchSize = Annotated[int, Option(min=1, help="The most rows or images in a batch of --data.")]
+ImageScale = Annotated[
+    str | None, Option(help="What pixels become: 0..255, 0..1, -1..1, imagenet or caffe.")
+]
+ImageSize = Annotated[str | None, Option(metavar="HxW", help="Resize images to this.")]
+Tolerance = Annotated[
+    float | None,
+    Option(
+        min=0,
+        help="The largest cosine distance. [default: 0.01 for INT8, 1e-4 for FP16, 1e-6 for FP32]",
+    ),
+]
+Backend = Annotated[
+    str | None,
+    Option(help="Build plans with tensorrt-native, tensorrt, tensorrt-rtx or onnxruntime."),
+]
+TimingCache = Annotated[
+    Path | None, Option(help="A file that keeps TensorRT's timings between builds.")
+]
+_LEVEL = "TensorRT's effort, from 0 (quickest build) to 5."
+
+
+@app.command()
+def convert(
+    source: Annotated[Path, Argument(metavar="SRC", help="The SavedModel's folder.")],
+    destination: Annotated[Path, Argument(metavar="DST", help="The folder to write.")],
+    precision: Annotated[str, Option(help="fp32, fp16, bf16, int8 or fp8.")] = "fp16",
+    data: Data = None,
+    shape: Shapes = None,
+    batch_size: BatchSize = 32,
+    image_scale: ImageScale = None,
+    image_size: ImageSize = None,
+    tag: Tags = None,
+    signature: Signatures = None,
+    strategy: Annotated[
+        str, Option(help="Range, Optimal, Range+Optimal, ImplicitBatchModeCompatible or Traffic.")
+    ] = "Range",
+    dynamic_shape: Annotated[
+        bool, Option(help="Let more than the batch vary in an engine.")
+    ] = True,
+    max_profiles: Annotated[int, Option(help="The most engines for one node.")] = 8,
+    minimum_segment_size: Annotated[int, Option(help="The fewest ops worth an engine.")] = 3,
+    maximum_cached_engines: Annotated[int, Option(help="The most engines built at run time.")] = 1,
+    build_at_runtime: Annotated[bool, Option(help="Build engines for new shapes.")] = True,
+    calibration: Annotated[bool, Option(help="Off: take ranges from the graph's own ops.")] = True,
+    algorithm: Annotated[str | None, Option(help="minmax, percentile, entropy or mse.")] = None,
+    calibration_cache: Annotated[
+        Path | None, Option(help="Read ranges here, or write them.")
+    ] = None,
+    live_calibration_requests: Annotated[int, Option(help="Calibrate on the first requests.")] = 0,
+    max_error: Annotated[float | None, Option(help="Return layers to float to meet this.")] = None,
+    keep_float: Annotated[list[str] | None, Option(help="A name pattern or op type.")] = None,
+    require_full_conversion: Annotated[
+        bool, Option("--require-full-conversion", help="Fail if any op stays out.")
+    ] = False,
+    never_slower: Annotated[
+        bool, Option("--never-slower", help="Keep only the engines that beat their ops.")
+    ] = False,
+    backend: Backend = None,
+    optimization_level: Annotated[int, Option(help=_LEVEL)] = 3,
+    workspace_bytes: Annotated[int, Option(help="The builder's scratch limit; 0 for none.")] = 0,
+    timing_cache: TimingCache = None,
+    hardware_compatible: Annotated[
+        bool, Option("--hardware-compatible", help="Plans for Ampere and later.")
+    ] = False,
+    version_compatible: Annotated[
+        bool, Option("--version-compatible", help="Plans for later TensorRTs too.")
+    ] = False,
+    plans: Annotated[bool, Option(help="Store the built plans.")] = True,
+    warmup: Annotated[bool, Option("--warmup", help="Write TF Serving's warm-up file.")] = False,
+    measure: Annotated[bool, Option(help="Verify and time the result.")] = True,
+    tolerance: Tolerance = None,
+    force: Annotated[bool, Option("--force", help="Replace the model at DST.")] = False,
+    html: Html = None,
+    as_json: Json = False,
+) -> None:
+    """Convert a model, verify it, time it and report."""
+    options: dict[str, Any] = {
+        "input_saved_model_tags": tag,
+        "input_saved_model_signature_key": signature,
+        "precision_mode": precision,
+        "use_dynamic_shape": dynamic_shape,
+        "dynamic_shape_profile_strategy": strategy,
+        "max_workspace_size_bytes": workspace_bytes,
+        "minimum_segment_size": minimum_segment_size,
+        "maximum_cached_engines": maximum_cached_engines,
+        "use_calibration": calibration,
+        "allow_build_at_runtime": build_at_runtime,
+        "max_profiles": max_profiles,
+        "calibration_algorithm": algorithm,
+        "calibration_cache": calibration_cache,
+        "live_calibration_requests": live_calibration_requests,
+        "max_error": max_error,
+        "keep_float": keep_float or (),
+        "require_full_conversion": require_full_conversion,
+        "never_slower": never_slower,
+        "backend": backend,
+        "optimization_level": optimization_level,
+        "timing_cache": timing_cache,
+        "hardware_compatible": hardware_compatible,
+        "version_compatible": version_compatible,
+    }
+    with console.user_errors():
+        from tftrt_ext_cli import commands
+        from tftrt_ext_cli.data import Inputs
+
+        inputs = Inputs(data, shape or (), batch_size, image_scale, image_size)
+        output = commands.Output(destination, force, plans, warmup, measure, tolerance)
+        commands.show(commands.convert(source, output, inputs, options, html), html, as_json)
+
+
+@app.command()
+def inspect(
+    model: Model,
+    tag: Tags = None,
+    signature: Signatures = None,
+    html: Html = None,
+    as_json: Json = False,
+) -> None:
+    """Say what would be converted, or what a converted model holds."""
+    with console.user_errors():
+        from tftrt_ext_cli import commands
+
+        commands.show(commands.inspect(model, tag, signature), html, as_json, judge=False)
+
+
+@app.command()
+def verify(
+    model: Model,
+    data: Data = None,
+    shape: Shapes = None,
+    batch_size: BatchSize = 32,
+    image_scale: ImageScale = None,
+    image_size: ImageSize = None,
+    tag: Tags = None,
+    signature: Signatures = None,
+    tolerance: Tolerance = None,
+    as_json: Json = False,
+) -> None:
+    """Compare the engines with the original ops. Exits with 1 on a fallback or a large error."""
+    with console.user_errors():
+        from tftrt_ext.report.text import accuracy_lines
+        from tftrt_ext_cli import commands
+        from tftrt_ext_cli.data import Inputs
+
+        inputs = Inputs(data, shape or (), batch_size, image_scale, image_size)
+        found = commands.verify(model, tag, signature, inputs, tolerance)
+        console.result(found, accuracy_lines(found), as_json=as_json, passed=found["passed"])
+
+
+@app.command()
+def bench(
+    model: Model,
+    original: Annotated[
+        Path | None, Option(help="The source model. [default: the ops that MODEL stores]")
+    ] = None,
+    data: Data = None,
+    shape: Shapes = None,
+    batch_size: BatchSize = 32,
+    image_scale: ImageScale = None,
+    image_size: ImageSize = None,
+    tag: Tags = None,
+    signature: Signatures = None,
+    as_json: Json = False,
+) -> None:
+    """Time a converted model before and after, on this machine."""
+    with console.user_errors():
+        from tftrt_ext.report.text import speed_lines
+        from tftrt_ext_cli import commands
+        from tftrt_ext_cli.data import Inputs
+
+        inputs = Inputs(data, shape or (), batch_size, image_scale, image_size)
+        found = commands.bench(model, original, tag, signature, inputs)
+        passed = not any(row["problem"] for row in found["requests"])
+        console.result(found, speed_lines(found), as_json=as_json, passed=passed)
+
+
+@app.command()
+def rebuild(
+    model: Model,
+    backend: Backend = None,
+    optimization_level: Annotated[int | None, Option(min=0, max=5, help=_LEVEL)] = None,
+    timing_cache: TimingCache = None,
+    as_json: Json = False,
+) -> None:
+    """Replace the model's plans with plans for this GPU, from its stored graphs and ranges."""
+    with console.user_errors():
+        from tftrt_ext import rebuilding
+        from tftrt_ext_cli import commands
+
+        report = rebuilding.rebuild(model, backend, optimization_level, timing_cache)
+        commands.show(report, None, as_json)
+
+
+@app.command()
+def doctor(as_json: Json = False) -> None:
+    """Check TensorFlow, CUDA, TensorRT and the GPU, and say how to fix each mismatch."""
+    from tftrt_ext_cli import diagnosis
+
+    found = diagnosis.examine()
+    console.result(found, diagnosis.lines(found), as_json=as_json, passed=not found["problems"])
+
+
+def main() -> None:
+    # So that `kill` also removes what is half written.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    app(prog_name="tftrt-ext")
