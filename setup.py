@@ -141,11 +141,14 @@ SOURCES = [*sorted(OPS.glob("*.cc")), *sorted(OPS.glob("*/*.cc"))]
 setup(
     install_requires=[
         f"{tensorflow_distribution()}=={TF['version']}.*",
+        "jinja2",
         "numpy",
         "onnx>=1.18",
         "onnx-ir>=1.2",
         "onnxruntime>=1.23",
+        "pillow",
         "tqdm",
+        "typer",
     ],
     ext_modules=[Extension("tftrt_ext.ops.libtftrt_ext", [str(source) for source in SOURCES])],
     cmdclass={"build_ext": BuildOps},

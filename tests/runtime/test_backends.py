@@ -1,4 +1,4 @@
-"""Choosing a backend, ONNX Runtime's arithmetic, TensorRT-RTX's builder, and the process's edges."""
+"""Choosing a backend, ONNX Runtime's arithmetic, TensorRT-RTX's builder, the log, and exit."""
 
 import numpy as np
 import pytest
@@ -86,14 +86,15 @@ def test_a_library_for_another_tensorflow_is_not_opened(tmp_path):
 
 
 BUSY_AT_EXIT = """
-import dataclasses, sys, threading, time
+import sys, threading, time
 from tests.runtime.support import batches, dense, rows
 from tftrt_ext import bundle, runtime
 from tftrt_ext.segments import Plan
 
 runtime.on_live_request(None)
 plans = tuple(Plan(i, "tensorrt 8.6.0 sm_61", b"old") for i in range(2))
-segment = dense(profiles=(batches(1), batches(2)), plans=plans, live_requests=5, allow_build_at_runtime=False)
+profiles = batches(1), batches(2)
+segment = dense(profiles=profiles, plans=plans, live_requests=5, allow_build_at_runtime=False)
 loaded = runtime.load(bundle.write(sys.argv[1], [segment]))
 for size in 1, 2, 7, 8, 0, 0:
     runtime.run(loaded, segment.name, [rows(size)])

@@ -87,7 +87,7 @@ def test_weights_outlive_their_bundle_and_are_never_written_to(start):
     ] == [w.shape for w in stored]
     node.loaded.close()
     for actual, wanted in zip(weights, stored, strict=True):
-        np.testing.assert_array_equal(actual, wanted, strict=True)
+        np.testing.assert_array_equal(actual.numpy(), wanted, strict=True)
 
 
 def test_weights_that_were_overwritten_are_refused(start):

@@ -203,6 +203,17 @@ def test_live_requests_reach_their_hook_until_a_redirect(start, monkeypatch):
     assert counts(successor.segment) == {"engine_runs": 1, "engines_built": 1}
 
 
+def test_a_request_whose_hook_redirects_is_answered_by_the_engine_that_stands(start, monkeypatch):
+    node, successor = start(dense(live_requests=1)), start(dense(-WEIGHTS))
+    monkeypatch.setattr(runtime.host, "_live_hook", lambda *_: None)
+    assert answers(node, 2) == [True]
+    runtime.on_live_request(
+        lambda key, *_: runtime.redirect(key, successor.loaded, successor.segment.name)
+    )
+    assert answers(node, 2) == [True]
+    assert counts(node.segment) == {"engine_runs": 2, "engines_built": 1}
+
+
 def test_a_redirect_needs_the_same_tensors(start):
     other = start(support.segment(support.model("(int32[n] x) => (int32[n] y) { y = Neg(x) }")))
     with pytest.raises(InputError, match="does not have the inputs"):

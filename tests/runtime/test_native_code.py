@@ -1,5 +1,6 @@
-"""Compiles the C++ that needs no TensorFlow: under sanitizers, and against TensorRT's headers."""
+"""Tests that need a compiler: the sanitizers, TensorRT's headers, and TensorFlow's metrics."""
 
+import ctypes
 import os
 import platform
 import shlex
@@ -16,6 +17,7 @@ from tftrt_ext.profiles import Profile
 from tftrt_ext.segments import Plan
 
 OPS = support.ROOT / "tftrt_ext/ops"
+CPP = Path(__file__).parent / "cpp"
 HEADER_FOLDERS = [f for f in os.environ.get("TFTRT_EXT_TEST_HEADERS", "").split(":") if f]
 
 
@@ -43,7 +45,7 @@ def test_the_core_passes_under_sanitizers(tmp_path, sanitizers):
 
     program = tmp_path / "core_test"
     sources = [*sorted(OPS.glob("core/*.cc")), OPS / "tensorrt/library.cc"]
-    sources += sorted(Path(__file__).parent.glob("cpp/*.cc"))
+    sources += [CPP / "fuzz_bundle.cc", CPP / "core_test.cc"]
     flags = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"]
     compile_together(sources, *flags, "-g1", "-pthread", "-ldl", "-o", program)
 
@@ -63,3 +65,26 @@ def test_the_native_backend_compiles(tmp_path, folder):
     # What one version deprecates is all that an earlier one has.
     flags += ["-Wno-deprecated-declarations", "-c", "-o", tmp_path / "backend.o"]
     compile_together(sorted(OPS.glob("tensorrt/*.cc")), *flags)
+
+
+@pytest.mark.usefixtures("onnx_runtime")
+def test_the_counters_are_monitoring_metrics(tmp_path, start):
+    node = start(support.dense())
+    for size in 1, 1, 2:
+        node(support.rows(size))
+    flags = [flag.replace("-I", "-isystem", 1) for flag in tf.sysconfig.get_compile_flags()]
+    flags += ["-DNDEBUG", "-shared", "-fPIC", *tf.sysconfig.get_link_flags()]
+    compile_together([CPP / "collect_metrics.cc"], *flags, "-o", tmp_path / "collect.so")
+    collect = ctypes.CDLL(str(tmp_path / "collect.so")).CollectMetrics
+    collect.restype = ctypes.c_char_p
+
+    label = f" node={node.segment.name}"
+    assert {
+        line.replace(label, "") for line in collect().decode().splitlines() if label in line
+    } == {
+        "/tftrt_ext/engine_runs backend=onnxruntime 2",
+        "/tftrt_ext/engines_built backend=onnxruntime 1",
+        "/tftrt_ext/engines_loaded backend=onnxruntime 0",
+        "/tftrt_ext/build_failures backend=onnxruntime 0",
+        "/tftrt_ext/fallback_runs reason=cache_full 1",
+    }

@@ -99,7 +99,7 @@ void ChecksumsMatchPublishedValues() {
         "248d6a61d20638b8");
 }
 
-void EveryDamagedByteIsNoticed() {
+[[maybe_unused]] void EveryDamagedByteIsNoticed() {
   std::ifstream file(bundle_path, std::ios::binary);
   const std::string whole{std::istreambuf_iterator<char>(file), {}};
   for (size_t at = 0; at < whole.size(); ++at) {

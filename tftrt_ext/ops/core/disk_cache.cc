@@ -39,10 +39,12 @@ std::string CachePath(const std::string& identity, const char* extension) {
 }
 
 std::optional<std::string> ReadCacheFile(const std::string& path) {
-  std::error_code error;
-  const uintmax_t size = std::filesystem::file_size(path, error);
-  if (error) return std::nullopt;
-  std::ifstream file(path, std::ios::binary);
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(path, ignored)) return std::nullopt;
+  // The size is the open file's, since another process may replace it at any moment.
+  std::ifstream file(path, std::ios::binary | std::ios::ate);
+  const size_t size = file ? static_cast<size_t>(file.tellg()) : 0;
+  file.seekg(0);
   std::string header(kHeaderSize, '\0');
   std::string content(size < kHeaderSize ? 0 : size - kHeaderSize, '\0');
   file.read(header.data(), header.size()).read(content.data(), content.size());

@@ -152,11 +152,11 @@ EngineCache::Step EngineCache::Acquire(const Shapes& shapes, std::string* error)
 }
 
 void EngineCache::Fill(const EntryPtr& entry, bool may_wait_for_build) {
-  const int64_t failed_allocations = recipe_.device.failed_allocations();
-  if (std::shared_ptr<Engine> engine = LoadStored(*entry)) {
+  bool out_of_memory = false;
+  if (std::shared_ptr<Engine> engine = LoadStored(*entry, &out_of_memory)) {
     ++counters_.engines_loaded;
     Settle(*entry, State::kReady, std::move(engine));
-  } else if (recipe_.device.failed_allocations() != failed_allocations) {
+  } else if (out_of_memory) {
     Fail(*entry, "there is no room on the device for its plan", /*out_of_memory=*/true);
   } else if (BuildsInBackground()) {
     Settle(*entry, State::kBuilding);
@@ -169,7 +169,13 @@ void EngineCache::Fill(const EntryPtr& entry, bool may_wait_for_build) {
   }
 }
 
-std::shared_ptr<Engine> EngineCache::LoadStored(const Entry& entry) {
+std::shared_ptr<Engine> EngineCache::LoadStored(const Entry& entry, bool* out_of_memory) {
+  const auto load = [&](std::string_view plan, std::string* error) {
+    const int64_t failed_allocations = recipe_.device.failed_allocations();
+    std::shared_ptr<Engine> engine = Engine::Load(recipe_, plan, error);
+    *out_of_memory |= recipe_.device.failed_allocations() != failed_allocations;
+    return engine;
+  };
   const std::string machine = backend().Target(recipe_.device);
   std::string problem;
   if (!recipe_.bundle->Unchanged(&problem)) return nullptr;  // The build will report it.
@@ -179,7 +185,7 @@ std::shared_ptr<Engine> EngineCache::LoadStored(const Entry& entry) {
       problem = Concat("is for ", plan.target, ", and this is ", machine);
     } else if (!plan.blob.Intact()) {
       problem = "fails its checksum";
-    } else if (std::shared_ptr<Engine> engine = Engine::Load(recipe_, plan.blob.bytes, &problem)) {
+    } else if (std::shared_ptr<Engine> engine = load(plan.blob.bytes, &problem)) {
       return engine;
     } else {
       problem = "does not load: " + problem;
@@ -187,10 +193,10 @@ std::shared_ptr<Engine> EngineCache::LoadStored(const Entry& entry) {
   }
   if (const std::optional<std::string> plan = ReadCacheFile(PlanPath(entry.profile))) {
     std::string error;
-    if (std::shared_ptr<Engine> engine = Engine::Load(recipe_, *plan, &error)) return engine;
+    if (std::shared_ptr<Engine> engine = load(*plan, &error)) return engine;
     Warn(Concat("the cached plan ", PlanPath(entry.profile), " does not load: ", error));
   }
-  if (!problem.empty() && !warned_of_plans_.exchange(true)) {
+  if (!problem.empty() && !*out_of_memory && !warned_of_plans_.exchange(true)) {
     Warn(Concat("a plan of ", recipe_.segment.name, " in ", recipe_.bundle->path(), " ", problem,
                 ". It will be built again from the stored graph."));
   }

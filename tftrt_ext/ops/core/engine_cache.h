@@ -68,7 +68,7 @@ class EngineCache : public std::enable_shared_from_this<EngineCache> {
 
   // These take an entry that the caller has moved out of kEmpty.
   void Fill(const EntryPtr& entry, bool may_wait_for_build);
-  std::shared_ptr<Engine> LoadStored(const Entry& entry);
+  std::shared_ptr<Engine> LoadStored(const Entry& entry, bool* out_of_memory);
   void Build(const EntryPtr& entry);
   void Settle(Entry& entry, State state, std::shared_ptr<Engine> engine = nullptr);
   void Fail(Entry& entry, const std::string& error, bool out_of_memory);

@@ -38,11 +38,7 @@ bool SameTypes(const std::vector<Binding>& a, const std::vector<Binding>& b) {
 Node::Node(std::shared_ptr<const Bundle> bundle, const Segment& segment)
     : bundle_(std::move(bundle)), segment_(segment), counters_(Counters::Of(segment.name)) {}
 
-std::shared_ptr<const Node::Engines> Node::EnginesOn(Device& device, bool choose_again) {
-  if (!choose_again) {
-    std::shared_lock lock(mutex_);
-    if (const auto found = engines_.find(&device); found != engines_.end()) return found->second;
-  }
+std::shared_ptr<const Node::Engines> Node::ChooseBackend(Device& device) {
   auto fresh = std::make_shared<Engines>();
   if (const std::optional<Backend> backend = Backend::Choose(device.is_gpu(), &fresh->why_none)) {
     if ((*backend)->on_gpu && !device.is_gpu()) {
@@ -65,24 +61,30 @@ std::shared_ptr<const Node::Engines> Node::EnginesOn(Device& device, bool choose
 
 void Node::Preload(Device& device) {
   if (segment_.profiles.empty()) return;
-  const std::shared_ptr<EngineCache> cache = EnginesOn(device, /*choose_again=*/true)->cache;
+  const std::shared_ptr<EngineCache> cache = ChooseBackend(device)->cache;
   if (cache && (cache->backend()->has_int64 || !segment_.needs_int64)) cache->Preload();
 }
 
 Node::Outcome Node::Run(Request& request) {
-  if (IsIntercepted(segment_.key)) return Intercept(request);
-  std::shared_lock lock(mutex_);
-  const std::shared_ptr<Node> successor = successor_;
-  lock.unlock();
-  return (successor ? *successor : *this).Serve(request);
+  return IsIntercepted(segment_.key) ? Intercept(request) : Serve(request, /*may_pass_on=*/true);
 }
 
-Node::Outcome Node::Serve(Request& request) {
-  const Reason reason = RunEngine(request);
-  if (reason == Reason::kNone) {
-    counters_.engine_runs.fetch_add(1, std::memory_order_relaxed);
-    return Outcome::kAnswered;
-  }
+Node::Outcome Node::Serve(Request& request, bool may_pass_on) {
+  // Both are read at once, so that a redirect cannot leave this request to build its engine anew.
+  std::shared_lock lock(mutex_);
+  const std::shared_ptr<Node> successor = may_pass_on ? successor_ : nullptr;
+  const auto found = engines_.find(request.device);
+  std::shared_ptr<const Engines> engines = found == engines_.end() ? nullptr : found->second;
+  lock.unlock();
+  if (successor) return successor->Serve(request, /*may_pass_on=*/false);
+
+  const Reason reason = RunEngine(request, std::move(engines));
+  if (reason != Reason::kNone) return FallBack(request, reason);
+  counters_.engine_runs.fetch_add(1, std::memory_order_relaxed);
+  return Outcome::kAnswered;
+}
+
+Node::Outcome Node::FallBack(Request& request, Reason reason) {
   const auto explain = [&] {
     return Concat(segment_.name, " has no engine to answer the shapes ",
                   Describe(request.inputs, segment_.inputs.size()), " (", NameOf(reason),
@@ -96,22 +98,22 @@ Node::Outcome Node::Serve(Request& request) {
   }
   const size_t index = static_cast<size_t>(reason);
   ++counters_.fallbacks[index];
-  if (!logged_[index].exchange(true)) {
+  static std::atomic<bool> logged_no_backend{false};  // It is the machine's lack, not the node's.
+  if (!(reason == Reason::kNoBackend ? logged_no_backend : logged_[index]).exchange(true)) {
     Warn(explain() + ". The original ops answer; from now on this is only counted.");
   }
   return Outcome::kDeclined;
 }
 
-Reason Node::RunEngine(Request& request) {
+Reason Node::RunEngine(Request& request, std::shared_ptr<const Engines> engines) {
   if (!Conforms(segment_.inputs, request.inputs)) return Reason::kShapeMismatch;
   for (size_t i = 0; i < segment_.inputs.size(); ++i) {
     if (!segment_.inputs[i].is_shape && ElementCount(request.inputs[i]) == 0) {
       return Reason::kEmptyInput;
     }
   }
+  if (!engines) engines = ChooseBackend(*request.device);
   if (segment_.live_requests > 0) ShareLiveRequest(request);
-
-  const std::shared_ptr<const Engines> engines = EnginesOn(*request.device, false);
   if (!engines->cache) {
     request.error = engines->why_none;
     return Reason::kNoBackend;

@@ -48,9 +48,11 @@ class Node {
     std::string why_none;
   };
 
-  std::shared_ptr<const Engines> EnginesOn(Device& device, bool choose_again);
-  Reason RunEngine(Request& request);
-  Outcome Serve(Request& request);
+  // Keeps the present engines if the choice is the same as before.
+  std::shared_ptr<const Engines> ChooseBackend(Device& device);
+  Outcome Serve(Request& request, bool may_pass_on);
+  Reason RunEngine(Request& request, std::shared_ptr<const Engines> engines);
+  Outcome FallBack(Request& request, Reason reason);
   Outcome Intercept(Request& request) const;
   void ShareLiveRequest(const Request& request);
 
