@@ -52,9 +52,13 @@ class Suite:
 
     def convert(self, **options):
         """With one engine for all shapes, or if build() cannot run, one for each."""
+        batches = [
+            {name: np.asarray(np.nan_to_num(x)) for name, x in self.batch(sizes).items()}
+            for sizes in BUILT
+        ]
         return support.convert(
             self.source,
-            (lambda: map(self.batch, BUILT)) if self.can_build else None,
+            batches if self.can_build else None,
             destination=tempfile.mkdtemp(dir=self.source.parent) + "/converted",
             minimum_segment_size=1,
             require_full_conversion=True,

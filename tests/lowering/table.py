@@ -357,6 +357,15 @@ NORMALIZATION = [
     Case("LRN", lambda x: tf.nn.lrn(x, 2, 1.5, 0.3, 0.75), IMAGE),
 ]
 
+
+def _masked_twice(x, mask):
+    """As keras-hub's text models attend: keys times queries, and a mask around the softmax."""
+    heads = tf.transpose(tf.reshape(x, [-1, tf.shape(x)[1], 2, 4]), [0, 2, 1, 3])
+    scores = tf.transpose((heads * 0.5) @ tf.transpose(tf.tanh(heads), [0, 1, 3, 2]), [0, 1, 3, 2])
+    mask = mask[:, None] & (tf.range(tf.shape(x)[1]) > 0)[:, None]  # Row 0 sees nothing.
+    return tf.where(mask, tf.nn.softmax(tf.where(mask, scores, -1e9)), 0) @ heads
+
+
 _attention = layer("MultiHeadAttention", 2, 4)
 _causal = layer("MultiHeadAttention", 2, 4)
 
@@ -408,6 +417,7 @@ LINEAR = [
         SEQUENCE,
         Tensor("b h h", "bool", low=-1),
     ),
+    Case("attention masked twice", _masked_twice, SEQUENCE, Tensor("b h h", "bool", low=-1)),
     Case("causal attention", lambda x: _causal(x, x, use_causal_mask=True), SEQUENCE),
 ]
 

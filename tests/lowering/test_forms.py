@@ -120,6 +120,14 @@ def test_attention_is_matmul_softmax_matmul(name):
         assert [reader.op_type for reader in node.successors()] == ["Add"]
 
 
+def test_nothing_but_the_first_mask_stands_between_attentions_products():
+    graph = lowered("attention masked twice").lowered.model.graph
+    (softmax,) = (node for node in graph if node.op_type == "Softmax")
+    scores = softmax.inputs[0].producer()
+    assert (scores.op_type, scores.inputs[1].producer().op_type) == ("Where", "MatMul")
+    assert [node.op_type for node in softmax.successors()] == ["MatMul"]
+
+
 def test_models_are_valid_named_and_the_same_each_time():
     first, second = (whole_model() for _ in range(2))
     proto = ir.to_proto(first)

@@ -1,4 +1,4 @@
-"""Recognise layer normalization and GELU in plain arithmetic, and emit what TensorRT fuses.
+"""Recognise layer normalization, GELU and masked attention, and emit what TensorRT fuses.
 
 Exporters order the arithmetic in many ways. So we find the one telling op, multiply out all that
 follows it, and compare coefficients:
@@ -15,11 +15,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tftrt_ext.lowering import layout
+from tftrt_ext.lowering import arrays, layout
 from tftrt_ext.lowering.value import FLOATS, Value
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Reciprocal")
 _DEPTH = 5
+_MASKED = -3e4
+"""A score this low gets a weight of 0. It is the one that Keras masks with in float16."""
 
 Polynomial = dict[str, np.ndarray]
 """Coefficients by monomial. A monomial is its variables' letters, sorted."""
@@ -34,6 +36,8 @@ class Erfc(NamedTuple):
 def recognise(value: Value) -> Value:
     """An equal value in a better form, or the value itself."""
     source, perm = layout.stored(value)
+    if source.op == "MatMul" and (product := _attention(source)):
+        return layout.transpose(product, perm)
     if source.op not in ("Add", "Sub", "Mul", "Div") or source.dtype not in FLOATS:
         return value
     for leaf in _leaves(source, _DEPTH):
@@ -62,6 +66,26 @@ def layer_norm(
     if not inside:
         y = y * graph.constant(gain, x.dtype) + graph.constant(bias, x.dtype)
     return layout.transpose(y, layout.inverse(order))
+
+
+def _attention(product: Value) -> Value | None:
+    """Keras masks again after the softmax, which keeps TensorRT from fusing the attention.
+
+    That changes only the rows that are masked throughout, so it can follow the product instead.
+    """
+    weights, graph = product.operand(), product.graph
+    if weights.op != "Where" or weights.operand(2).scalar() != 0:
+        return None
+    mask, softmax = weights.operand(0), weights.operand(1)
+    if softmax.op != "Softmax" or softmax.attrs.get("axis") != softmax.rank - 1 or not mask.rank:
+        return None
+    scores = softmax.operand()
+    if scores.op != "Where" or scores.operand() is not mask:
+        return None
+    if (scores.operand(2).scalar() or 0) > _MASKED:
+        return None
+    seen = arrays.reduce("ReduceSum", arrays.cast(mask, "int32"), [mask.rank - 1], keep_dims=True)
+    return graph.op("Where", seen > 0, arrays.matmul(softmax, product.operand(1)), 0)
 
 
 def _leaves(value: Value, depth: int) -> Iterator[Value]:

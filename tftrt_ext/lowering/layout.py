@@ -54,6 +54,12 @@ def transpose(x: Value, perm: Sequence[int]) -> Value:
         return graph.shapes.tensor(x.known.transpose(perm), x.dtype)
     if x.op == "Transpose":
         return transpose(x.operand(), permute(x.attrs["perm"], perm))
+    if x.op == "MatMul" and list(perm) == (flip := [*range(x.rank - 2), x.rank - 1, x.rank - 2]):
+        a, b = x.operand(0), x.operand(1)
+        if a.op == b.op == "Transpose" and a.rank == b.rank:  # Attention scores, from K Q^T.
+            with graph.on_behalf_of(x):
+                flipped = [transpose(b, flip), transpose(a, flip)]
+                return graph.add("MatMul", flipped, permute(x.shape, flip))
     if is_quantized_weight(x):
         axis = list(perm).index(x.attrs.get("axis", 0))
         return _requantize(x, transpose(x.operand().operand(), perm), axis)
