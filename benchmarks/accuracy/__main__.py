@@ -17,7 +17,7 @@ from tftrt_ext.segments import Segment
 
 _COLUMNS = (
     "Model | Conversion | Backend | Nodes | Quantized multiply-adds | Relative error | "
-    "Mean cosine distance | Worst | Top-1 agreement | Seconds to build"
+    "Cosine distance | Mean by example | Worst | Top-1 agreement | Seconds to build"
 )
 
 
@@ -46,9 +46,10 @@ def data(name: str, images: Path | None) -> tuple[samples.Batches, samples.Batch
 
 
 def figures(actual: np.ndarray, expected: np.ndarray) -> list[str]:
-    distances = cosine_distances(expected, actual)
+    distances = cosine_distances(expected, actual, shortest=2)
     return [
         f"{np.linalg.norm(actual - expected) / np.linalg.norm(expected):.2g}",
+        f"{cosine_distances(expected.ravel(), actual.ravel())[0]:.2g}",
         f"{distances.mean():.2g}",
         f"{distances.max():.2g}",
         f"{np.mean(actual.argmax(1) == expected.argmax(1)):.1%}",

@@ -122,7 +122,7 @@ def test_the_search_prunes_a_misleading_ranking():
 
 def test_cosine_distance_edge_cases():
     def mean(a, b):
-        return budget.cosine_distances(np.array(a), np.array(b)).mean()
+        return budget.cosine_distances(np.array(a), np.array(b), shortest=2).mean()
 
     assert mean([[1.0, 0], [0, 0]], [[0.0, 1], [0, 0]]) == 0.5
     assert mean([[1.0, -np.inf]], [[2.0, -np.inf]]) == 0

@@ -75,11 +75,16 @@ class HoldOut:
         return bool(self._unseen)
 
 
-def cosine_distances(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
-    """One for each example. An output with one number an example is compared as a whole."""
+def cosine_distances(expected: np.ndarray, actual: np.ndarray, shortest: int = 8) -> np.ndarray:
+    """One for each example, or one for the batch if an example has under `shortest` numbers.
+
+    The direction of two logits near zero is arbitrary, and that of one number is only its sign.
+    """
     if expected.shape != actual.shape:
         return np.ones(1)
-    rows = len(expected) if expected.ndim > 1 and expected.size > len(expected) else 1
+    rows = (
+        len(expected) if expected.ndim > 1 and expected.size >= shortest * len(expected) > 0 else 1
+    )
     a, b = (np.asarray(x, np.float64).reshape(rows, -1) for x in (expected, actual))
     # Infinities that both hold, as in masked logits, are agreement.
     shared = ~np.isfinite(a) & ((a == b) | (np.isnan(a) & np.isnan(b)))

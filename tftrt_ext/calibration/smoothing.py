@@ -1,7 +1,7 @@
 """Choose per-channel factors that trade an activation's outliers against the weights' range.
 
-This is SmoothQuant (Xiao et al., 2023): factor = activation peak ** a / weight peak ** (1 - a).
-Here `a` is chosen for each tensor, as the one with the least predicted rounding noise.
+As in SmoothQuant (Xiao et al., 2023), a channel's factor is a power of its peak. The power is
+chosen for each tensor, as the one with the least predicted rounding noise.
 """
 
 from __future__ import annotations
@@ -15,10 +15,9 @@ from tftrt_ext.precision.editing import magnitude, name_of
 from tftrt_ext.precision.layers import Layer
 from tftrt_ext.precision.quantize import Smoothing
 
-_STRENGTHS = (0.5, 0.75)
-_WORTHWHILE_GAIN = 2.0
-_MOST_SPREAD = 64.0
-"""A channel that was quiet in the data may not be so in service, so its gain is limited."""
+_STRENGTHS = (0.5, 0.75, 1.0)
+_WORTHWHILE_GAIN = 1.5
+_LOUD_SHARE = 0.01
 
 
 def choose(
@@ -37,11 +36,12 @@ def choose(
 
 def _best(kernels: list[np.ndarray], seen: Channels, limit: float) -> Smoothing | None:
     kernels = [kernel.astype(np.float32, copy=False) for kernel in kernels]
-    rows = np.max([magnitude(kernel, 1) for kernel in kernels], axis=0)
-    if not seen.peak.any() or not rows.any():
+    # Only the loudest channels are turned down. One that was quiet in the data may be a feature
+    # that fires rarely, so every channel keeps room for what the ordinary ones were seen to reach.
+    ordered = np.sort(seen.peak)
+    ordinary = ordered[-min(len(ordered), 1 + max(3, int(len(ordered) * _LOUD_SHARE)))]
+    if not ordinary:
         return None
-    peaks = np.maximum(seen.peak, seen.peak.max() / _MOST_SPREAD**2)
-    rows = np.maximum(rows, rows.max() / _MOST_SPREAD**2)
     gains = sum(np.einsum("kn,kn->k", kernel, kernel) for kernel in kernels)
     power = seen.squares / seen.count
 
@@ -55,10 +55,8 @@ def _best(kernels: list[np.ndarray], seen: Channels, limit: float) -> Smoothing 
 
     options = []
     for strength in _STRENGTHS:
-        factors = peaks**strength / rows ** (1 - strength)
-        factors = np.clip(factors / np.median(factors), 1 / _MOST_SPREAD, _MOST_SPREAD**2)
-        factors = factors.astype(np.float32)
+        factors = (np.maximum(seen.peak / ordinary, 1) ** strength).astype(np.float32)
         options.append(Smoothing(factors, float(np.max(seen.peak / factors))))
     best = min(options, key=noise)
-    plain = Smoothing(np.ones(len(rows), np.float32), limit)
+    plain = Smoothing(np.ones(len(ordered), np.float32), limit)
     return best if noise(best) * _WORTHWHILE_GAIN < noise(plain) else None
