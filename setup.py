@@ -109,7 +109,7 @@ class BuildOps(build_ext):
             if self.force or not is_current(target, dependencies):
                 print("compiling", source, flush=True)
                 target.parent.mkdir(parents=True, exist_ok=True)
-                self.produce(target, [*command, "-MMD", "-MF", dependencies, "-c", source])
+                self.produce(target, [*command, "-MD", "-MF", dependencies, "-c", source])
             return target
 
         (extension,) = self.extensions

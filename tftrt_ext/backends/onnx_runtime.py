@@ -41,9 +41,16 @@ class _Session(onnxruntime.InferenceSession):
         self._values = [_value(array) for array in self._arrays]
         if arrays:
             options.add_external_initializers(list(arrays), self._values)
-        model = weights.declare(graph, arrays).SerializeToString()
+        model = weights.declare(graph, arrays)
+        # The session copies the above. Sharing spares that copy, but would undo an optimizer's
+        # change to a weight in place, such as a transposition. These two ops never get one.
+        others = (node for node in model.graph.node if node.op_type not in ("MatMul", "Gather"))
+        changeable = {name for node in others for name in node.input}
+        for name, value in zip(arrays, self._values, strict=True):
+            if name not in changeable:
+                options.add_initializer(name, value)
         super().__init__(
-            model,
+            model.SerializeToString(),
             options,
             providers=["CPUExecutionProvider"],
             enable_fallback=False,
