@@ -1,5 +1,6 @@
 """The error budget."""
 
+import dataclasses
 import io
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 from tests.calibration import nets
 from tests.calibration.nets import Net, batches, calibrate, run
 from tests.calibration.test_forms import build_with_rtx
-from tftrt_ext import calibration
+from tftrt_ext import calibration, precision
 from tftrt_ext.calibration import budget
 from tftrt_ext.errors import InputError, TftrtWarning
 
@@ -56,8 +57,10 @@ def test_a_budget_that_is_met_moves_nothing():
 def test_smoothing_keeps_outlier_channels_in_8_bits():
     original, data = nets.attention_net(outlier=200), batches(4, 12, 64, count=8)
     x = batches(4, 12, 64, seed=9)[0]
-    assert distance(calibrate(original, data), x) > 0.01
     segment = calibrate(original, data, max_error=0.002)
+    recipe = precision.Recipe(tuple(nets.quantized(segment)), segment.notes["ranges"])
+    plain = precision.forms(original.forms["float"].model, "INT8", recipe=recipe)
+    assert distance(dataclasses.replace(original, forms=plain), x) > 0.01
     assert (segment.notes["smoothed"], segment.notes["budget"]["moved"]) == (["norm"], [])
     assert distance(segment, x) < 0.002
     strong = segment.forms["strong"].model

@@ -64,20 +64,20 @@ def half_net(name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("make", "shape", "options"),
+    ("make", "shape"),
     [
-        (nets.residual_net, (8, 3, 64, 64), {}),
-        (nets.branching_net, (8, 16, 8, 8), {}),
-        (nets.attention_net, (4, 32, 64), {}),
-        (lambda name: nets.attention_net(name, outlier=200), (4, 32, 64), {"max_error": 0.002}),
-        (half_net, (8, 16, 8, 8), {}),
+        (nets.residual_net, (8, 3, 64, 64)),
+        (nets.branching_net, (8, 16, 8, 8)),
+        (nets.attention_net, (4, 32, 64)),
+        (lambda name: nets.attention_net(name, outlier=200), (4, 32, 64)),
+        (half_net, (8, 16, 8, 8)),
     ],
     ids=["residual", "branching", "attention", "smoothed", "half"],
 )
-def test_int8_agrees_with_the_cpu_backend(make, shape, options, request, tmp_path, on_cpu):
+def test_int8_agrees_with_the_cpu_backend(make, shape, request, tmp_path, on_cpu):
     original = make(request.node.name)
     data = batches(*shape, dtype=original.inputs[0].dtype)
-    segment, actual = on_tensorrt(calibrate(original, data, **options), data[0], tmp_path)
+    segment, actual = on_tensorrt(calibrate(original, data), data[0], tmp_path)
     layers = inspection.engine_layers(bundle.read(tmp_path / "planned"))
     listing = inspection.describe(layers)
     print(listing)

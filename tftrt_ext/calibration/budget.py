@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -94,17 +93,30 @@ def cosine_distances(expected: np.ndarray, actual: np.ndarray, shortest: int = 8
     return np.where((a == b).all(1), 0, np.clip(1 - np.nan_to_num(cosines), 0, 2))
 
 
-def _mean_error(pairs: Sequence[tuple[Outputs, Outputs]], settings: Settings) -> float:
+class _Estimate(NamedTuple):
+    bound: float
+    """The mean plus its standard error. The search aims at this, so that new data fits too."""
+    mean: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> _Estimate:
+        mean = float(np.mean(values))
+        if len(values) < 2 or not math.isfinite(mean):
+            return cls(mean, mean)
+        return cls(mean + float(np.std(values, ddof=1)) / math.sqrt(len(values)), mean)
+
+
+def _estimate(pairs: Sequence[tuple[Outputs, Outputs]], settings: Settings) -> _Estimate:
     """The user's metric averaged over batches, or the worst output's mean cosine distance."""
     if settings.error_metric is not None:
         values = [settings.error_metric(expected, actual) for expected, actual in pairs]
         try:
-            error = float(np.mean([float(value) for value in values]))
+            estimate = _Estimate.of([float(value) for value in values])
         except (TypeError, ValueError):
-            error = math.nan
-        if math.isnan(error):
+            estimate = None
+        if estimate is None or math.isnan(estimate.mean):
             raise InputError(f"error_metric must return one number for a batch, not {values}.")
-        return error
+        return estimate
     distances: dict[str, list[float]] = {}
     for expected, actual in pairs:
         for name, array in expected.items():
@@ -116,7 +128,8 @@ def _mean_error(pairs: Sequence[tuple[Outputs, Outputs]], settings: Settings) ->
             "max_error measures the cosine distance of floating-point outputs, and this model "
             "gave none. Pass error_metric, such as the share of labels that changed."
         )
-    return max(float(np.mean(values)) for values in distances.values())
+    bounds, means = zip(*map(_Estimate.of, distances.values()), strict=True)
+    return _Estimate(max(bounds), max(means))
 
 
 class _Trials:
@@ -132,28 +145,27 @@ class _Trials:
     ) -> None:
         self._staged, self._plans, self._batches = staged, plans, batches
         self._settings, self._on_trial = settings, on_trial
-        self.original: dict[str, Hook] = dict.fromkeys(plans, lambda inputs: None)
-        self._expected = [staged.call(key, batch, self.original) for key, batch in batches]
-        self._hooks: dict[str, tuple[object, Hook]] = {}
-        self.errors: dict[tuple[frozenset[Choice], bool], float] = {}
+        original: dict[str, Hook] = dict.fromkeys(plans, lambda inputs: None)
+        self._expected = [staged.call(key, batch, original) for key, batch in batches]
+        self._hooks: dict[str, tuple[tuple[str, ...], Hook]] = {}
+        self.errors: dict[frozenset[Choice], _Estimate] = {}
 
-    def error(self, moved: Iterable[Choice], smooth: bool) -> float:
-        trial = (frozenset(moved), smooth)
+    def error(self, moved: Iterable[Choice]) -> _Estimate:
+        trial = frozenset(moved)
         if trial not in self.errors:
-            hooks = {name: self._hook(name, *trial) for name in self._plans}
+            hooks = {name: self._hook(name, trial) for name in self._plans}
             actual = [self._staged.call(key, batch, hooks) for key, batch in self._batches]
             pairs = list(zip(self._expected, actual, strict=True))
-            self.errors[trial] = _mean_error(pairs, self._settings)
+            self.errors[trial] = _estimate(pairs, self._settings)
             self._on_trial()
         return self.errors[trial]
 
-    def _hook(self, name: str, moved: frozenset[Choice], smooth: bool) -> Hook:
+    def _hook(self, name: str, moved: frozenset[Choice]) -> Hook:
         plan = self._plans[name]
-        recipe = plan.recipe({layer for segment, layer in moved if segment == name}, smooth)
-        state = (recipe.layers, smooth)
-        if name not in self._hooks or self._hooks[name][0] != state:
+        recipe = plan.recipe({layer for segment, layer in moved if segment == name})
+        if name not in self._hooks or self._hooks[name][0] != recipe.layers:
             self._hooks.pop(name, None)  # Frees the last session before the next is made.
-            self._hooks[name] = (state, _answer_with(plan, recipe))
+            self._hooks[name] = (recipe.layers, _answer_with(plan, recipe))
         return self._hooks[name][1]
 
 
@@ -183,28 +195,22 @@ def search(
     scores: dict[Choice, float] = {}
     with progress.bar(None, "Meeting the error budget", unit="trial") as bar:
         trials = _Trials(staged, plans, batches, settings, bar.update)
-        initial = trials.error((), False)
-        smooth = (
-            initial > limit
-            and any(plan.can_smooth() for plan in plans.values())
-            and trials.error((), True) < initial
-        )
-        measure = functools.partial(trials.error, smooth=smooth)
-        if measure(()) > limit:
-            scores = sensitivity.measure(staged, plans, batches, smooth)
+        initial = trials.error(())
+        if initial.bound > limit:
+            scores = sensitivity.measure(staged, plans, batches)
             ranked = sorted(scores, key=lambda choice: -scores[choice])
-            if measure(ranked) <= limit:
-                moved = fewest(ranked, lambda chosen: measure(chosen) <= limit)
-            elif measure(ranked) < measure(()):
+            least = trials.error(ranked)
+            if least.bound <= limit:
+                moved = fewest(ranked, lambda chosen: trials.error(chosen).bound <= limit)
+            elif least.mean < initial.mean and initial.mean > limit:
                 moved = ranked
-        error = measure(moved)
+        error = trials.error(moved).mean
     return {
         "max_error": float(limit),
         "metric": "cosine distance" if settings.error_metric is None else "error_metric",
-        "initial_error": initial,
+        "initial_error": initial.mean,
         "error": error,
         "met": bool(error <= limit),
-        "smoothed": bool(smooth),
         "moved": [list(choice) for choice in moved],
         "sensitivity": [
             [*choice, scores[choice]] for choice in sorted(scores, key=lambda c: -scores[c])

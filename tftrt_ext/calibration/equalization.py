@@ -64,7 +64,8 @@ def equalize(
             if saved:
                 options.append((saved / stream.size, stream, factors))
 
-    weights = sum(np.size(constant(value)) for value in editor.graph.initializers.values())
+    stored = (value.const_value for value in editor.graph.initializers.values())
+    weights = sum(tensor.size for tensor in stored if tensor is not None)
     allowance = max(_ALLOWED_WEIGHTS, _ALLOWED_SHARE * weights)
     divided = {}
     for _, stream, factors in sorted(options, key=lambda option: -option[0]):

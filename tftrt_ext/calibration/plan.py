@@ -67,8 +67,11 @@ class Plan:
 
         self.channels = dict(statistics.channels)
         self.equalized: list[str] = []
+        self.smoothing: dict[str, Smoothing] = {}
         if settings.precision == "INT8":
             self._equalize()
+            free = [layer for layer in self.layers if layer.data.name not in self.trained]
+            self.smoothing = smoothing.choose(free, self.channels, self.ranges)
 
     def _equalize(self) -> None:
         """From here on, `model` and what is known of it describe the equalized graph."""
@@ -83,15 +86,7 @@ class Plan:
         found = {layer.name: layer for layer in layers.find_layers(self.model)}
         self.layers = [found[name] for name in names]
 
-    @functools.cached_property
-    def _smoothing(self) -> dict[str, Smoothing]:
-        free = [layer for layer in self.layers if layer.data.name not in self.trained]
-        return smoothing.choose(free, self.channels, self.ranges)
-
-    def can_smooth(self) -> bool:
-        return self.settings.precision == "INT8" and bool(self._smoothing)
-
-    def recipe(self, moved: Collection[str] = (), smooth: bool = False) -> Recipe:
+    def recipe(self, moved: Collection[str] = ()) -> Recipe:
         return Recipe(
             tuple(layer.name for layer in self.layers if layer.name not in moved),
             self.ranges,
@@ -101,12 +96,12 @@ class Plan:
                 for name, seen in self.channels.items()
                 if name not in self.trained and np.isfinite(seen.total).all()
             },
-            self._smoothing if smooth else {},
+            self.smoothing,
         )
 
-    def finish(self, moved: Collection[str] = (), smooth: bool = False, **notes: Any) -> Segment:
+    def finish(self, moved: Collection[str] = (), **notes: Any) -> Segment:
         """The segment with its forms. It is FP16 if nothing in it is quantized."""
-        recipe = self.recipe(moved, smooth)
+        recipe = self.recipe(moved)
         forms = precision.forms(
             self.model,
             self.settings.precision,

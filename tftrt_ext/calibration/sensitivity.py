@@ -20,14 +20,12 @@ from tftrt_ext.precision.quantize import quantize
 
 
 def measure(
-    staged: Staged, plans: Mapping[str, Plan], batches: Sequence[tuple[str, Batch]], smooth: bool
+    staged: Staged, plans: Mapping[str, Plan], batches: Sequence[tuple[str, Batch]]
 ) -> dict[tuple[str, str], float]:
     """(segment, layer) -> the power of its error, relative to that of its output."""
     totals = {name: np.zeros(2 * len(plan.layers)) for name, plan in plans.items()}
     sessions = {
-        name: onnx_runtime.session(_with_twins(plan, smooth))
-        for name, plan in plans.items()
-        if plan.layers
+        name: onnx_runtime.session(_with_twins(plan)) for name, plan in plans.items() if plan.layers
     }
     lock = threading.Lock()
 
@@ -49,7 +47,7 @@ def measure(
     }
 
 
-def _with_twins(plan: Plan, smooth: bool) -> ir.Model:
+def _with_twins(plan: Plan) -> ir.Model:
     """The float graph, with a quantized twin and two sums of squares beside each layer."""
     editor = Editor(plan.model)
     twins = []
@@ -73,5 +71,5 @@ def _with_twins(plan: Plan, smooth: bool) -> ir.Model:
             )
             power.shape = ir.Shape(())
             editor.graph.outputs.append(power)
-    recipe = dataclasses.replace(plan.recipe(smooth=smooth), layers=tuple(twins))
+    recipe = dataclasses.replace(plan.recipe(), layers=tuple(twins))
     return quantize(editor.model, recipe, plan.settings.precision)

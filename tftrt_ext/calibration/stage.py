@@ -146,7 +146,7 @@ def _finish(plan: Plan, known: _Known) -> Segment:
     if known.budget is None:
         return plan.finish(**notes)
     moved = {layer for segment, layer in known.budget["moved"] if segment == name}
-    return plan.finish(moved, known.budget["smoothed"], budget=known.budget, **notes)
+    return plan.finish(moved, budget=known.budget, **notes)
 
 
 def _await_requests(segment: Segment, settings: Settings) -> Segment:
