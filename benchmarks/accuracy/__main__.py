@@ -27,6 +27,7 @@ def parse() -> argparse.Namespace:
     add("names", nargs="+", choices=models.NAMES)
     add("--models", type=Path, required=True, help="where SavedModels are, or are exported to")
     add("--images", type=Path, help="crops from `python -m benchmarks.accuracy.samples FILE.npz`")
+    add("--test-batches", type=int, help="test on only this many batches of 8")
     add("--precisions", nargs="+", default=["INT8"], type=str.upper)
     add("--algorithms", nargs="+", default=[None], help="calibration algorithms to compare")
     add("--max-error", type=float, help="the error budget for INT8")
@@ -70,6 +71,7 @@ def measure(name: str, options: argparse.Namespace, scratch: Path) -> list[str]:
     """Prints a model's rows, and returns remarks to print under the table."""
     source = models.exported(name, options.models)
     calibration, test = data(name, options.images)
+    test = test[: options.test_batches]
     expected = answer.logits(source, test)
     remarks = []
     for precision in options.precisions:

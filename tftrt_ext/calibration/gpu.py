@@ -29,11 +29,10 @@ def available() -> bool:
 
 def histogram_of(tensor: tf.Tensor) -> Histogram:
     sizes = tf.abs(tf.reshape(tensor, [-1]))
-    # A float32's upper half is its bin. TensorFlow would keep int32 tensors on the host.
+    # A float32's upper half is its bin. A NaN may keep its sign, which adds BINS.
     bits = tf.bitwise.right_shift(tf.bitcast(sizes, tf.uint32), tf.constant(16, tf.uint32))
-    bins = tf.cast(bits, tf.int64)
-    counts = tf.raw_ops.UnsortedSegmentSum(
-        data=tf.ones_like(bins), segment_ids=bins, num_segments=2 * BINS
+    counts = tf.raw_ops.DenseBincount(
+        input=tf.cast(bits, tf.int32), size=2 * BINS, weights=tf.constant([], tf.int32)
     ).numpy()
     return Histogram.from_bins(counts[:BINS] + counts[BINS:], float(tf.reduce_max(sizes)))
 
