@@ -133,7 +133,7 @@ def accuracy(
 def _first_to_diverge(
     converted: Converted, key: str, batch: Batch, order: Sequence[str], limit: float
 ) -> str | None:
-    """Engines are switched on in running order, until the outputs are off by more than the limit."""
+    """Engines are switched on in running order, until an output's error passes the limit."""
     model = converted.load()
     with _true_float32():
         expected = converted.run(model, key, batch, ())

@@ -221,7 +221,8 @@ class _Planner:
                 minimum_size=self._policy.minimum_segment_size,
                 most_regions=self._policy.most_engines,
             )
-            placements, refused = [], {}
+            placements = []
+            refused: dict[str, str] = {}
             for region in parts.regions:
                 try:
                     placements.append(self._placement(graph, region))

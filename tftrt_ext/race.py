@@ -90,7 +90,7 @@ def _original(function: FunctionPlan, at: Placement) -> Callable[..., Any]:
 
     def run(*inputs: tf.Tensor) -> Any:
         given: dict[Ref, Any] = dict(zip((*at.tensors, *at.shape_values), inputs, strict=True))
-        feeds = {str(args[ref]): value for ref, value in (given | weights).items()}
+        feeds = {str(args[ref]): tf.identity(value) for ref, value in (given | weights).items()}
         return tf.graph_util.import_graph_def(proto, feeds, list(map(str, flat.results)))
 
     return run

@@ -23,7 +23,7 @@ FILE = Path("assets.extra", "tf_serving_warmup_requests")
 _MOST_RECORDS = 1000
 """TF Serving refuses to load a model that has more."""
 
-_FIELDS = {
+_FIELDS: dict[str, list[tuple[str, int, str | None]]] = {
     "PredictionLog": [("predict_log", 6, "PredictLog")],
     "PredictLog": [("request", 1, "PredictRequest")],
     "PredictRequest": [("model_spec", 1, "ModelSpec"), ("inputs", 2, "Input")],

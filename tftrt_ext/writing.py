@@ -69,7 +69,10 @@ def _functions_in_use(meta_graph: MetaGraphDef, library: Library) -> set[str]:
         *(gradient.gradient_func for gradient in library.proto.registered_gradients),
         *(name for g in library.proto.gradient for name in (g.function_name, g.gradient_func)),
     ]
-    named = [*meta_graph.object_graph_def.concrete_functions, *gradients]
+    objects = meta_graph.object_graph_def
+    # A custom gradient captures tensors of the function that it was traced in.
+    captors = [saved.captured_tensor.concrete_function for saved in objects.nodes]
+    named = [*objects.concrete_functions, *gradients, *captors]
     roots = [*library.callees(meta_graph.graph_def.node), *named]
     return library.reachable(name for name in roots if name in library.functions)
 

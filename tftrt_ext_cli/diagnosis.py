@@ -39,8 +39,8 @@ def examine() -> dict[str, Any]:
 
     found["native_backend_headers"] = runtime.compiled_tensorrt()
     for name in runtime.BACKENDS:
-        version, why_not = runtime.backend_info(name)
-        found["backends"][name] = {"version": version, "unavailable": why_not}
+        info = runtime.backend_info(name)
+        found["backends"][name] = {"version": info.version, "unavailable": info.why_not}
     try:
         found["backend"] = runtime.default_backend()
     except TftrtError as error:

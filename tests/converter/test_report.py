@@ -53,7 +53,16 @@ def test_the_page_renders_in_chromium_with_names_escaped(described, tmp_path):
     )
     assert not re.search(r"<(script|link|img)|https?:|url\(", page)
     (tmp_path / "report.html").write_text(page)
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking", "--disable-component-update", "--disable-sync", "--dump-dom"]
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+        "--dump-dom",
+    ]
     flags += [f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
     command = [browser, *flags, (tmp_path / "report.html").as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout

@@ -81,6 +81,13 @@ def nested_and_shared_functions(folder):
 
 
 @kind
+def custom_gradient(folder):
+    kernel = weight(8, 8)
+    save_function(folder, lambda x: tf.nn.silu(dense(x, kernel)), ROWS, kernel=kernel)
+    return Usage()
+
+
+@kind
 def jit_compiled(folder):
     module = tf.Module()
     module.kernel = weight(8, 8)

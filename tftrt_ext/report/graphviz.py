@@ -27,7 +27,7 @@ def _function(function: FunctionPlan, prefix: str) -> Iterator[str]:
         return f"{ids[name]} [label={label}, fillcolor={colour}];"
 
     yield f"subgraph cluster_{prefix} {{ label={_quoted(function.label)};"
-    placed = set()
+    placed: set[str] = set()
     for index, at in enumerate(function.placements):
         yield f"subgraph cluster_{prefix}e{index} {{ label={_quoted(at.segment)};"
         yield from (node(name, "palegreen") for name in at.region.nodes)

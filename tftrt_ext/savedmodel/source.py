@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import os
+import shutil
+import tempfile
+import weakref
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePath
 
@@ -73,8 +76,13 @@ class Source:
         for name in ("variables.index", *expected):
             if not (folder / name).is_file():
                 raise InputError(f"{folder / name} is missing. Copy or export the model again.")
+        readable = folder
+        if any(char in str(folder) for char in "*?[\\"):  # TensorFlow takes the path for a pattern.
+            links = tempfile.mkdtemp(prefix="tftrt-")
+            weakref.finalize(self, shutil.rmtree, links, ignore_errors=True)
+            (readable := Path(links, "variables")).symlink_to(folder)
         try:
-            return tf.compat.v1.train.NewCheckpointReader(str(folder / "variables"))
+            return tf.compat.v1.train.NewCheckpointReader(str(readable / "variables"))
         except (tf.errors.OpError, IndexError, RuntimeError, ValueError):
             raise InputError(
                 f"{folder / 'variables.index'} is damaged. Copy or export the model again."

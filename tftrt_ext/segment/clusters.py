@@ -58,7 +58,7 @@ def join_independent(clusters: Sequence[Sequence[int]], needs: Edges) -> list[li
             waiting[target] -= 1
             if not waiting[target]:
                 ready.append(target)
-    joined = defaultdict(list)
+    joined: dict[int, list[int]] = defaultdict(list)
     for cluster in clusters:
         joined[depth[cluster[0]]].extend(cluster)
     return [sorted(joined[key]) for key in sorted(joined)]

@@ -63,7 +63,8 @@ def partition(
 
 def _final_identities(nodes: Sequence[Node]) -> set[str]:
     """The identities that only hold a result back until the function's effects are done."""
-    final, read = set(), set()
+    final: set[str] = set()
+    read: set[str] = set()
     for node in reversed(nodes):
         if node.op == "Identity" and node.name not in read:
             final.add(node.name)
