@@ -43,7 +43,9 @@ def is_32_bit(backend):
 
 @pytest.mark.parametrize(("precision", "limit"), [("FP32", 1e-5), ("FP16", 3e-3), ("INT8", 4e-2)])
 def test_saved_plans_answer_every_shape_in_their_profile(backend, strict, start, precision, limit):
-    segment, answer = support.convolution(precision, profiles=(IMAGES,))
+    # TensorRT 8.6 uses FP16 only where it times it as faster, so the engine is tuned for much work.
+    large = ((16, 32, 256, 256),)
+    segment, answer = support.convolution(precision, profiles=(Profile(IMAGES.min, large, large),))
     segment = start(segment).with_plans()
     node = start(segment)
     shapes = [(1, 32, 4, 4), (4, 32, 24, 24), (3, 32, 7, 19), (1, 32, 4, 4)]
@@ -54,9 +56,11 @@ def test_saved_plans_answer_every_shape_in_their_profile(backend, strict, start,
     assert counts(segment) == {"engine_runs": 4, "engines_loaded": 1}
     assert support.stats_of(segment).backend == backend.name
     layers = json.dumps(runtime.inspect_plan(node.loaded, segment.name, segment.plans[0])).lower()
-    assert ("int8" in layers or "i8" in layers) == (precision == "INT8"), layers
+    assert ("int8" in layers or "i8i8" in layers or "i8f32" in layers) == (precision == "INT8"), (
+        layers
+    )
     if precision == "FP16":
-        assert min(errors) > 1e-5, layers
+        assert min(errors) > 1e-5, (errors, layers)
 
 
 def test_each_backend_loads_the_plans_of_the_other(backend, strict, start):
@@ -166,14 +170,14 @@ def test_bad_requests_fall_back_and_the_next_one_works(backend, start):
 
 def test_a_slice_that_is_not_aligned_and_an_empty_output(backend, strict, start):
     text = """(float[n,32] x) => (float[n,16] y, float[m,32] rest) {
-        p = MatMul(x, w) y = Relu(p) rest = Slice(x, three, end) }"""
-    model = support.model(text, w=support.WEIGHTS, three=np.array([3]), end=np.array([100]))
+        p = MatMul(x, w) y = Relu(p) rest = Slice(x, zero, end) }"""
+    model = support.model(text, w=support.WEIGHTS, zero=np.array([0]), end=np.array([-3]))
     node = start(support.segment(model, profiles=(batches(3, 8),)))
     whole = tf.identity(rows(9))
     for count in 3, 7:
         y, rest = node.answer(whole[1 : 1 + count])  # It starts 128 bytes into its buffer.
         assert relative_error(y, dense_answer(rows(9)[1 : 1 + count])) < 1e-5
-        np.testing.assert_array_equal(rest, rows(9)[4 : 1 + count], strict=True)
+        np.testing.assert_array_equal(rest, rows(9)[1 : count - 2], strict=True)
 
 
 @pytest.mark.parametrize("graphs", [True, False])

@@ -86,6 +86,11 @@ def _allocator(trt: Any, spec: Spec) -> Any:
             deallocate(device, memory, stream)
             return True
 
+        def reallocate(self, *_: Any) -> int:
+            # 0 declines. Left out, it is remembered as missing under the address of its name,
+            # which the bindings then reuse for the names of the other methods.
+            return 0
+
         allocate_async = allocate
         deallocate_async = free = deallocate
 
@@ -106,21 +111,33 @@ class TensorRt:
             raise BackendError(f"TensorRT {self.version} is too old. Install 8.6 or later")
         self.strongly_typed = self.has_int64 = self.portable_plans or number >= (10, 0)
         self._logger = _logger(trt)
-        keep_forever(self._logger)
-        self._allocators: dict[int, Any] = {}
+        self._idle_builders: dict[int | None, list[Any]] = {}
+        self._runtimes: dict[tuple[int, int], Any] = {}
+        # Creating or destroying a builder or a runtime holds the GIL while it waits for a lock in
+        # TensorRT, whose owner may need the GIL to log. So they are made one at a time, and kept.
+        self._creation_lock = threading.Lock()
         self._timings_lock = threading.Lock()
 
-    def _use_allocator(self, owner: Any, spec: Spec) -> None:
+    def _create(self, kind: Any, spec: Spec) -> Any:
+        created = kind(self._logger)
+        keep_forever(created)
         if spec.device:
-            if spec.device not in self._allocators:
-                self._allocators.setdefault(spec.device, _allocator(self.trt, spec))
-            owner.gpu_allocator = self._allocators[spec.device]
+            created.gpu_allocator = allocator = _allocator(self.trt, spec)
+            keep_forever(allocator)
+        return created
 
     def build(self, spec: Spec) -> Any:
-        trt = self.trt
         _errors.clear()
-        builder = trt.Builder(self._logger)
-        self._use_allocator(builder, spec)
+        with self._creation_lock:
+            idle = self._idle_builders.setdefault(spec.device, [])
+            builder = idle.pop() if idle else self._create(self.trt.Builder, spec)
+        try:
+            return self._build(builder, spec)
+        finally:
+            idle.append(builder)
+
+    def _build(self, builder: Any, spec: Spec) -> Any:
+        trt = self.trt
         typing = "STRONGLY_TYPED" if self.strongly_typed else "EXPLICIT_BATCH"
         network = builder.create_network(
             1 << int(getattr(trt.NetworkDefinitionCreationFlag, typing))
@@ -138,13 +155,14 @@ class TensorRt:
             _fill_profile(profile, network, spec)
             _errors.require(config.add_optimization_profile(profile) >= 0, "the profile is invalid")
         # TensorRT-RTX times nothing: it chooses its kernels when a plan is loaded.
-        timings = None if self.portable_plans else _use_timings(config, spec)
+        stored = _read_timings(spec)
+        timings = None if self.portable_plans else _use_timings(config, stored)
 
         plan = builder.build_serialized_network(network, config)
         _errors.require(plan, "TensorRT cannot build the engine")
         if timings is not None:
             with self._timings_lock:
-                _write_timings(timings, config, spec)
+                _write_timings(timings, stored, config, spec)
         return plan
 
     def _configure(self, config: Any, spec: Spec) -> None:
@@ -162,10 +180,13 @@ class TensorRt:
     def load(self, spec: Spec, plan: np.ndarray) -> _Engine:
         trt = self.trt
         _errors.clear()
-        runtime = trt.Runtime(self._logger)
-        self._use_allocator(runtime, spec)
-        # A version-compatible plan carries the runtime that it was built with.
-        runtime.engine_host_code_allowed = bool(spec.version_compatible)
+        key = spec.device, spec.version_compatible
+        with self._creation_lock:
+            if key not in self._runtimes:
+                self._runtimes[key] = self._create(trt.Runtime, spec)
+                # A version-compatible plan carries the runtime that it was built with.
+                self._runtimes[key].engine_host_code_allowed = bool(spec.version_compatible)
+        runtime = self._runtimes[key]
         engine = _errors.require(
             runtime.deserialize_cuda_engine(plan), "TensorRT cannot load the plan"
         )
@@ -176,13 +197,10 @@ class TensorRt:
             _errors.require(found, f"the engine has no {name} of rank {tensor.rank}")
             tensor.dtype = _ONNX_TYPES[engine.get_tensor_dtype(name).name].value
             tensor.on_host = engine.get_tensor_location(name) == trt.TensorLocation.HOST
-        return _Engine(self, runtime, engine, spec.stream)
+        return _Engine(self, engine, spec.stream)
 
 
 def _parse(parser: Any, spec: Spec) -> None:
-    # The first flag, under its changing names, keeps instance normalization off a cuDNN plugin.
-    if hasattr(parser, "flags"):
-        parser.flags |= 1
     model, path = view(spec.model, spec.model_size), spec.model_path.decode()
     # Later parsers read weights where they are. Earlier ones open the bundle as external data.
     if hasattr(parser, "load_initializer"):
@@ -215,14 +233,14 @@ def _fill_profile(profile: Any, network: Any, spec: Spec) -> None:
             profile.set_shape(name, *bounds)
 
 
-def _read_timings(config: Any, spec: Spec) -> Any:
+def _read_timings(spec: Spec) -> bytes:
     received = Received()
     spec.read_timings(spec.timings, received)
-    return config.create_timing_cache(received.data)
+    return received.data
 
 
-def _use_timings(config: Any, spec: Spec) -> Any:
-    timings = _read_timings(config, spec)
+def _use_timings(config: Any, stored: bytes) -> Any:
+    timings = config.create_timing_cache(stored)
     if timings is None or not config.set_timing_cache(timings, False):  # They are another GPU's.
         timings = config.create_timing_cache(b"")
         config.set_timing_cache(timings, False)
@@ -230,24 +248,21 @@ def _use_timings(config: Any, spec: Spec) -> Any:
     return timings
 
 
-def _write_timings(timings: Any, config: Any, spec: Spec) -> None:
+def _write_timings(timings: Any, started_from: bytes, config: Any, spec: Spec) -> None:
     """Other builds may have stored theirs in the meantime."""
-    if (latest := _read_timings(config, spec)) is not None:
+    stored = _read_timings(spec)
+    if stored != started_from and (latest := config.create_timing_cache(stored)) is not None:
         timings.combine(latest, False)
     data = np.frombuffer(timings.serialize(), np.uint8)
     spec.write_timings(spec.timings, data.ctypes.data, data.size)
 
 
 class _Engine:
-    def __init__(self, backend: TensorRt, runtime: Any, engine: Any, stream: int) -> None:
+    def __init__(self, backend: TensorRt, engine: Any, stream: int) -> None:
         self.backend = backend
         self.engine = engine
-        self._runtime = runtime
         self._stream = stream
         self._lock = threading.Lock()
-
-    def __del__(self) -> None:
-        del self.engine  # It must go before its runtime.
 
     def create_context(self) -> _Context:
         trt = self.backend.trt

@@ -8,11 +8,27 @@
 #include <vector>
 
 #include "NvOnnxParser.h"
+#include "tftrt_ext/ops/core/host.h"
 #include "tftrt_ext/ops/tensorrt/common.h"
 #include "tftrt_ext/ops/tensorrt/library.h"
 
 namespace tftrt_ext::tensorrt {
 namespace {
+
+// The parser library of 8.6.0 lacks the flag methods that its header declares. The methods after
+// them, the destructor too, are then not where the header puts them. `destroy` comes before them.
+struct DestroyParser {
+  void operator()(nvonnxparser::IParser* parser) const {
+#if NV_TENSORRT_MAJOR < 10
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+    parser->destroy();
+#pragma GCC diagnostic pop
+#else
+    delete parser;
+#endif
+  }
+};
 
 // Later parsers read weights where they are. Earlier ones open the bundle as external data.
 template <typename Parser>
@@ -99,20 +115,27 @@ void Configure(const TftrtSpec& spec, nv::IBuilderConfig& config) {
   if (spec.version_compatible) config.setFlag(nv::BuilderFlag::kVERSION_COMPATIBLE);
 }
 
-std::unique_ptr<nv::ITimingCache> ReadTimings(const TftrtSpec& spec,
-                                              const nv::IBuilderConfig& config) {
+std::string ReadTimings(const TftrtSpec& spec) {
   std::string bytes;
   const TftrtSink sink = SinkTo(&bytes);
   spec.read_timings(spec.timings, &sink);
+  return bytes;
+}
+
+std::unique_ptr<nv::ITimingCache> ParseTimings(const std::string& bytes,
+                                               const nv::IBuilderConfig& config) {
   return std::unique_ptr<nv::ITimingCache>(
       config.createTimingCache(bytes.empty() ? nullptr : bytes.data(), bytes.size()));
 }
 
 // Other builds may have stored theirs in the meantime.
-void WriteTimings(const TftrtSpec& spec, const nv::IBuilderConfig& config, nv::ITimingCache& own) {
+void WriteTimings(const TftrtSpec& spec, const nv::IBuilderConfig& config,
+                  const std::string& started_from, nv::ITimingCache& own) {
   static std::mutex mutex;
   std::lock_guard lock(mutex);
-  if (const auto latest = ReadTimings(spec, config)) own.combine(*latest, false);
+  if (const std::string stored = ReadTimings(spec); stored != started_from) {
+    if (const auto latest = ParseTimings(stored, config)) own.combine(*latest, false);
+  }
   if (const std::unique_ptr<nv::IHostMemory> bytes{own.serialize()}) {
     spec.write_timings(spec.timings, bytes->data(), bytes->size());
   }
@@ -129,6 +152,12 @@ int32_t Build(const TftrtSpec* spec, const TftrtSink* plan, const TftrtSink* err
       static_cast<nv::IBuilder*>(library.create_builder(Logger::Get(), NV_TENSORRT_VERSION)));
   if (!builder) return Logger::Fail(error, "cannot create TensorRT's builder");
   builder->setGpuAllocator(&allocator);
+  // TensorRT drops its kernel library with the last builder, and takes seconds to load it again.
+  // Python processes build in bursts, so they keep one. A server is better off with the gigabytes.
+  if (HasHost()) {
+    [[maybe_unused]] static void* const kept =
+        library.create_builder(Logger::Get(), NV_TENSORRT_VERSION);
+  }
 
 #if NV_TENSORRT_MAJOR < 10
   constexpr auto kTyping = nv::NetworkDefinitionCreationFlag::kEXPLICIT_BATCH;
@@ -140,12 +169,11 @@ int32_t Build(const TftrtSpec* spec, const TftrtSink* plan, const TftrtSink* err
   if (!network) return Logger::Fail(error, "cannot create a TensorRT network");
   std::unique_ptr<nv::ITimingCache> timings;  // Must outlive the configuration.
   const std::unique_ptr<nv::IBuilderConfig> config(builder->createBuilderConfig());
-  const std::unique_ptr<nvonnxparser::IParser> parser(static_cast<nvonnxparser::IParser*>(
-      library.create_parser(network.get(), Logger::Get(), NV_ONNX_PARSER_VERSION)));
+  const std::unique_ptr<nvonnxparser::IParser, DestroyParser> parser(
+      static_cast<nvonnxparser::IParser*>(
+          library.create_parser(network.get(), Logger::Get(), NV_ONNX_PARSER_VERSION)));
   if (!config || !parser) return Logger::Fail(error, "cannot create TensorRT's ONNX parser");
 
-  // The first flag, under its changing names, keeps instance normalization off a cuDNN plugin.
-  parser->setFlags(parser->getFlags() | 1);
   if (!Parse(*parser, *spec, 0)) {
     std::string message = "TensorRT cannot parse the graph";
     for (int i = 0; i < parser->getNbErrors(); ++i) {
@@ -160,16 +188,17 @@ int32_t Build(const TftrtSpec* spec, const TftrtSink* plan, const TftrtSink* err
   ConfigureWeakTyping(*spec, *network, *config);
 #endif
   if (!AddProfile(*spec, *network, *builder, *config, error)) return false;
-  timings = ReadTimings(*spec, *config);
+  const std::string stored = ReadTimings(*spec);
+  timings = ParseTimings(stored, *config);
   if (!timings || !config->setTimingCache(*timings, false)) {  // They are another GPU's.
-    timings.reset(config->createTimingCache(nullptr, 0));
+    timings = ParseTimings("", *config);
     if (timings) config->setTimingCache(*timings, false);
     Logger::Clear();
   }
 
   const std::unique_ptr<nv::IHostMemory> built(builder->buildSerializedNetwork(*network, *config));
   if (!built) return Logger::Fail(error, "TensorRT cannot build the engine");
-  if (timings) WriteTimings(*spec, *config, *timings);
+  if (timings) WriteTimings(*spec, *config, stored, *timings);
   plan->write(plan->self, built->data(), built->size());
   return true;
 }
