@@ -258,4 +258,13 @@ def build(name: str, *, small: bool = False) -> Network:
     make, sizes = (_SMALL if small else _FULL)[name]
     model = make()
     randomize(model)
-    return Network(model, sizes)
+    network = Network(model, sizes)
+    if name == "efficientnet_b0":
+        # Its gates shrink the signal until every input gives one answer, unless the batch norms
+        # hold the statistics of their inputs.
+        for layer in model.layers:
+            if isinstance(layer, layers.BatchNormalization):
+                layer.momentum = 0.0
+        with tf.device("CPU:0"):
+            model(network.batch(4, sizes[0])["images"], training=True)
+    return network

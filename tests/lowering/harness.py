@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
@@ -80,8 +81,9 @@ class Suite:
         return counts, list(wrong.values())
 
 
-def failures(cases, folder, backend):
+def failures(cases, folder, backend, deadline=None):
     """All that goes wrong. If the cases fail together, halve them until the guilty stand alone."""
+    deadline = deadline or time.monotonic() + 45
     suite = Suite(cases, folder)
     try:
         with warnings.catch_warnings():
@@ -94,13 +96,16 @@ def failures(cases, folder, backend):
         trouble = str(error)
     # The builder's message usually names the layer, which starts with its case's name.
     blamed = [case for case in cases if f"{case.scope}/" in trouble]
-    if len(cases) == 1 or len(blamed) == len(cases):
+    if len(cases) in (1, len(blamed)) or time.monotonic() > deadline:
         return [f"{[case.name for case in cases]}: {trouble[:1500]}"]
     if blamed:
         rest = [case for case in cases if case not in blamed]
-        return [f"{[c.name for c in blamed]}: {trouble[:1500]}", *failures(rest, folder, backend)]
+        return [
+            f"{[c.name for c in blamed]}: {trouble[:1500]}",
+            *failures(rest, folder, backend, deadline),
+        ]
     halves = cases[: len(cases) // 2], cases[len(cases) // 2 :]
-    found = [failure for half in halves for failure in failures(half, folder, backend)]
+    found = [failure for half in halves for failure in failures(half, folder, backend, deadline)]
     return found or [f"only together, {[case.name for case in cases]}: {trouble[:1500]}"]
 
 

@@ -542,6 +542,11 @@ SHAPING = [
     Case(
         "Range of floats", lambda x: tf.range(0.5, tf.cast(tf.shape(x)[1], tf.float32), 0.75), CUBE
     ),
+    Case(
+        "Range of whole floats",
+        lambda x: tf.range(1.0, tf.cast(tf.shape(x)[1], tf.float32), 2.0),
+        CUBE,
+    ),
     Case("Range to an input", lambda n: tf.range(1, n), Sizes(lambda b, h, w: h)),
     Case(
         "a size that is also data",
@@ -754,6 +759,11 @@ RESIZE = [
         BYTES,
     ),
     Case("UpSampling2D", layer("UpSampling2D", (2, 3)), IMAGE),
+    Case(
+        "pooled and upsampled",
+        lambda x: keras.layers.UpSampling2D((2, 3))(tf.nn.max_pool2d(x, 2, 2, "VALID")),
+        IMAGE,
+    ),
     Case("UpSampling2D bilinear", layer("UpSampling2D", interpolation="bilinear"), FIXED),
 ]
 

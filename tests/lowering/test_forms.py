@@ -52,7 +52,7 @@ def whole(name):
         ("depthwise dilated", ONE_CONV),
         ("atrous", ONE_CONV),
         ("transposed", ["Transpose", "ConvTranspose", "Transpose"]),
-        ("UpSampling2D", ["Resize"]),
+        ("pooled and upsampled", ["Transpose", "MaxPool", "Resize", "Transpose"]),
     ],
 )
 def test_form(name, ops):

@@ -154,6 +154,19 @@ def test_int64_arithmetic_is_exact_beyond_32_bits():
         np.testing.assert_array_equal(actual, expected)
 
 
+def test_depthwise_dilation_as_an_attribute_which_only_some_of_tensorflows_kernels_take():
+    x, options = (
+        weights(1, 7, 8, 4),
+        {"filter": weights(3, 3, 4, 2), "strides": [1] * 4, "padding": "SAME"},
+    )
+    direct = Direct(
+        lambda x: tf.raw_ops.DepthwiseConv2dNative(input=x, dilations=[1, 2, 3, 1], **options),
+        IMAGES,
+    )
+    expected = tf.nn.depthwise_conv2d(x, dilations=[2, 3], **options)
+    np.testing.assert_allclose(direct(x)[0], expected, atol=1e-6)
+
+
 def test_integer_division_never_traps():
     direct = Direct(lambda i, j: i // j, INTS, INTS)
     (result,) = direct(np.int32([-(2**31), 5, 6]), np.int32([-1, 0, 4]))

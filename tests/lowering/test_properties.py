@@ -151,3 +151,26 @@ def test_reductions(data, shape, op, keepdims, dtype):
         shape,
         dtype=dtype,
     )
+
+
+@settings(quick, max_examples=12)
+@given(
+    st.integers(0, 999),
+    st.integers(1, 3),
+    pairs(1, 8),
+    st.booleans(),
+    st.sampled_from([0.0, 0.3, 0.6]),
+)
+def test_suppression(seed, classes, limits, pad_per_class, threshold):
+    def function(boxes, scores):
+        return list(
+            tf.image.combined_non_max_suppression(
+                boxes, scores, *limits, threshold, threshold, pad_per_class
+            )
+        )
+
+    random = np.random.default_rng(seed)
+    inputs = random.random((2, 9, classes, 4), "float32"), random.random((2, 9, classes), "float32")
+    direct = Direct(function, *(tf.TensorSpec((None, None, *x.shape[2:])) for x in inputs))
+    for actual, expected in zip(direct(*inputs), function(*inputs), strict=True):
+        np.testing.assert_array_equal(actual, expected)

@@ -95,6 +95,8 @@ class Shapes:
         if atom.kind in ("size", "item"):
             source, index = atom.args
             if atom.kind == "size":
+                if source.dtype == "uint8":  # TensorRT can do nothing with uint8 but cast it.
+                    source = graph.op("Cast", source, to=onnx_ops.type_code("float32"))
                 source = graph.add("Shape", [source], [source.rank], "int64")
             else:
                 source = self._retype(source, [int(np.prod(source.shape))], "int64")

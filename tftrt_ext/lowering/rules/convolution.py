@@ -110,14 +110,12 @@ def depthwise_convolution(
     explicit_paddings: Sequence[int] = (),
 ) -> Value:
     form = Format.named(data_format)
-    if set(dilations) != {1}:
-        raise Unsupported("TensorFlow's own kernels disagree on this op's `dilations` attribute")
     height, width, channels, multiplier = (
         static(n, "the shape of the filter") for n in weight.shape
     )
     grouped = layout.reshape(weight, [height, width, 1, channels * multiplier])
-    steps = form.spatial(strides)
-    return _convolve(x, grouped, form, steps, [1, 1], padding, explicit_paddings, channels)
+    steps, gaps = form.spatial(strides), form.spatial(dilations)
+    return _convolve(x, grouped, form, steps, gaps, padding, explicit_paddings, channels)
 
 
 @lowers("Conv2DBackpropInput", "Conv3DBackpropInputV2", dtypes=FLOATS, typed_operand=1)

@@ -89,7 +89,9 @@ def _as_repeat(x: Value, shape: Sequence[Dim]) -> Value | None:
     if x.rank != 5 or len(grown) != 1 or not grown[0] or source.shape[grown[0]] != 1:
         return None
     image, factor = layout.squeeze(source, grown), x.shape[grown[0]]
-    if not isinstance(factor, int) or factor < 1 or layout.stored(image)[1][grown[0] - 1] == 0:
+    if not isinstance(factor, int) or factor < 1 or grown[0] not in (2, 3):
+        return None
+    if layout.stored(image)[1] != [0, 2, 3, 1]:  # Only a convolution's layout is worth keeping.
         return None
     factors = [factor if axis == grown[0] - 1 else 1 for axis in range(4)]
     if [n * f for n, f in zip(image.shape, factors, strict=True)] != list(shape):
@@ -166,14 +168,24 @@ def ones_like(graph: Builder, x: Value) -> Value:
     return arrays.full(x, x.shape, 1)
 
 
+def _whole(bound: Value) -> Dim | None:
+    """A bound of a range, if it is a whole number, as for positions that are counted in floats."""
+    if bound.op == "Cast" and bound.dtype in FLOATS and bound.operand().items is not None:
+        bound = bound.operand()
+    if bound.dtype in INTEGERS:
+        return bound.graph.shapes.of(bound)[0]
+    number = bound.scalar()
+    return int(number) if number is not None and number.is_integer() else None
+
+
 @lowers("Range", dtypes=(*INTEGERS, "float32"))
 def range_of(graph: Builder, start: Value, limit: Value, delta: Value) -> Value:
     """The bounds must follow from shapes or from small integer inputs."""
-    if start.dtype in FLOATS:
+    first, last, step = (_whole(bound) for bound in (start, limit, delta))
+    if first is None or last is None or step is None:
         steps = graph.op("Ceil", abs((limit - start) / delta))
         (count,) = graph.shapes.of(arrays.cast(steps, "int32"))
         return arrays.iota(start, count, start.dtype) * delta + start
-    (first,), (last,), (step,) = (graph.shapes.of(bound) for bound in (start, limit, delta))
     if isinstance(step, int) and step > 0:
         count = dims.ceil_div(last - first, step)
     elif step == 0:
