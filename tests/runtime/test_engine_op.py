@@ -230,6 +230,11 @@ def test_the_file_may_go_or_be_touched_but_not_be_overwritten(start):
     assert counts(overwritten.segment)["bundle_changed"] == 1
 
 
+def test_a_segment_with_a_hidden_name_is_left_out_of_the_stats(start):
+    assert answers(start(dataclasses.replace(dense(), name=".temporary")), 1) == [True]
+    assert ".temporary" not in [row.node for row in runtime.stats()]
+
+
 def test_a_closed_bundle_says_so(start):
     node = start(dense())
     node.loaded.close()

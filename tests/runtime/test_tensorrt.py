@@ -253,7 +253,7 @@ assert support.stats_of(segment).fallback_reasons.keys() == {"out_of_memory"}
 """
 
 
-def test_running_out_of_memory_costs_only_that_request(backend, tmp_path):
+def test_running_out_of_memory_costs_only_that_request(tmp_path):
     support.run_python(SMALL_GPU, tmp_path / "bundle", TF_FORCE_GPU_ALLOW_GROWTH="false")
 
 

@@ -57,7 +57,7 @@ Counters& Counters::Of(const std::string& node) {
   const auto [entry, is_new] = table.by_name.try_emplace(node);
   if (is_new) {
     entry->second.node = node;
-    table.in_order.push_back(&entry->second);
+    if (node[0] != '.') table.in_order.push_back(&entry->second);
   }
   return entry->second;
 }

@@ -36,7 +36,8 @@ const char* ExplanationOf(Reason reason);
 struct Counters {
   // The same object for the same name.
   static Counters& Of(const std::string& node);
-  // In the order in which they were first asked for.
+  // In the order in which they were first asked for. A name that starts with "." is the
+  // package's own temporary segment, and is left out.
   static std::vector<const Counters*> All();
 
   int64_t FallbackRuns() const;
