@@ -166,6 +166,24 @@ def test_a_second_pass_is_never_silently_empty():
             list(data)
 
 
+def test_a_source_that_failed_is_never_replayed_in_part():
+    failures = [OSError(), OSError()]
+
+    def source():
+        yield PARTS[0]
+        if failures:
+            raise failures.pop()
+        yield from PARTS[1:]
+
+    with Data(source(), ONE) as once, Data(lambda: source(), ONE) as restartable:
+        for data in (once, restartable):
+            with pytest.raises(OSError):
+                list(data)
+        assert len(list(restartable)) == 3
+        with pytest.raises(InputError, match="cannot be restarted"):
+            list(once)
+
+
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
 def test_an_interrupted_generator_leaves_no_file_open(error):
     def source():

@@ -223,6 +223,14 @@ def test_fp16_guards_in_true_half_precision(name):
     assert build_with_rtx(segment, x.shape)
 
 
+def test_int8_layers_with_large_inputs_do_not_overflow():
+    net = Net([None, 64])
+    original = net.segment(net.op("MatMul", "x", net.weights(64, 64, fan_in=64) / 100))
+    x = batches(8, 64)[0] * 1e5
+    strong = calibrate(original, [x]).forms["strong"].model
+    assert relative_error(nets.run_in_true_half(strong, x), run(original, "float", x)) < 0.03
+
+
 def test_passes_take_linear_time():
     def seconds(depth):
         net, x = Net([None, 16]), "x"

@@ -81,6 +81,7 @@ class _Stream:
         self._spool: IO[bytes] | None = None
         self._spooled = 0
         self._rest: Iterator[Batch] = iter(())
+        self._is_broken = False
 
     def __iter__(self) -> Iterator[Batch]:
         count = 0
@@ -100,6 +101,14 @@ class _Stream:
         self._seen = count
 
     def _start(self) -> Iterator[Batch]:
+        if self._is_broken:
+            if not callable(self._source):
+                raise InputError(
+                    f"{self._label} failed part of the way through, and cannot be restarted. "
+                    "Pass the data to build() again."
+                )
+            self.close()
+            self._spool, self._spooled, self._is_broken = None, 0, False
         if self._spool is not None:
             return self._replay(self._spool)
         items = self._source
@@ -126,11 +135,15 @@ class _Stream:
             spool.seek(position)
             if index < self._spooled:
                 batch = pickle.load(spool)
-            elif (batch := next(self._rest, None)) is not None:
-                pickle.dump(batch, spool, protocol=5)
-                self._spooled += 1
             else:
-                return
+                self._is_broken = True  # Until the batch is safely on disk.
+                batch = next(self._rest, None)
+                if batch is not None:
+                    pickle.dump(batch, spool, protocol=5)
+                    self._spooled += 1
+                self._is_broken = False
+                if batch is None:
+                    return
             position = spool.tell()
             yield batch
 

@@ -61,7 +61,7 @@ class GpuObserver(Observer):
     def __init__(self, segment: Segment, probe: Probe, shapes: Collection[Shapes]) -> None:
         super().__init__(segment, probe)
         self._queue: deque[Sequence[np.ndarray]] = deque()
-        self._name = f"{segment.name}/calibration"
+        self._name = f".{segment.name}/calibration"
         self._resources = contextlib.ExitStack()
         outputs = tuple(
             Binding(
@@ -79,7 +79,7 @@ class GpuObserver(Observer):
             forms={"float": Form(probe.model)},
             precision="FP32",
             fallback_weights=(),
-            profiles=(_covering(shapes),),
+            profiles=(_covering(segment, shapes),),
             plans=(),
             options=EngineOptions(
                 allow_build_at_runtime=True,
@@ -125,7 +125,13 @@ class GpuObserver(Observer):
         super().close()
 
 
-def _covering(shapes: Collection[Shapes]) -> Profile:
+def _covering(segment: Segment, seen: Collection[Shapes]) -> Profile:
+    """Engines take no empty inputs, so those are left out if there are others."""
+    shapes = [
+        entry
+        for entry in seen
+        if all(b.is_shape or all(dims) for b, dims in zip(segment.inputs, entry, strict=True))
+    ] or seen
     low, high = (
         tuple(
             tuple(pick(sizes) for sizes in zip(*entries, strict=False))

@@ -23,6 +23,7 @@ from tftrt_ext.precision.editing import (
     PRODUCTS,
     REARRANGEMENTS,
     constant,
+    made_by,
     magnitude,
     name_of,
     op_types,
@@ -151,7 +152,7 @@ def _out_of_range(model: ir.Model, peaks: Mapping[str, float]) -> set[ir.Node]:
     for name, value in ir.convenience.create_value_mapping(model.graph).items():
         array = constant(value) if value.dtype == FLOAT else None
         if array is None:
-            peak = peaks.get(name, 0.0)
+            peak = peaks.get(name) or _dequantized_peak(value)
             limit = HALF_MAX / HEADROOM
         else:
             peak, limit = _finite_peak(array), HALF_MAX
@@ -181,6 +182,14 @@ def _out_of_range(model: ir.Model, peaks: Mapping[str, float]) -> set[ir.Node]:
         if any(value in huge or value in tiny for value in (*inputs, *node.outputs)):
             kept.add(node)
     return kept
+
+
+def _dequantized_peak(value: ir.Value) -> float:
+    node = made_by(value, "DequantizeLinear")
+    scale = None if node is None else constant(node.inputs[1])
+    if node is None or scale is None:
+        return 0.0
+    return float(magnitude(scale)) * (127 if operand(node, 0).dtype == ir.DataType.INT8 else 448)
 
 
 def _finite_peak(array: np.ndarray) -> float:

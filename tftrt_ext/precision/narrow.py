@@ -63,7 +63,8 @@ def _can_narrow(node: ir.Node, dtype: ir.DataType) -> bool:
         return False
     if node.op_type in _PAIR:
         return dtype == FLOAT16 and constant(node.inputs[1]) is not None
-    return dtype == FLOAT16 or node.op_type != "ConvTranspose"  # TensorRT lacks it in BF16.
+    # TensorRT has no ConvTranspose in BF16, and ONNX no Einsum.
+    return dtype == FLOAT16 or node.op_type not in ("ConvTranspose", "Einsum")
 
 
 def _constant_chain(value: ir.Value) -> list[ir.Value]:
