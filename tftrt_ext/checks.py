@@ -217,14 +217,14 @@ def speed(
                 "problem": "; ".join(problems) or None,
             }
         )
-    return {"backend": converted.backend(), "device": _device(), "requests": rows}
+    return {"backend": converted.backend(), "device": device_name(), "requests": rows}
 
 
 def _size(batch: Batch) -> int:
     return sum(array.size for array in batch.values())
 
 
-def _device() -> str:
+def device_name() -> str:
     gpus = tf.config.list_physical_devices("GPU")
     return (
         tf.config.experimental.get_device_details(gpus[0]).get("device_name", "GPU")

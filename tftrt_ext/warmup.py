@@ -66,17 +66,21 @@ def read(path: Path) -> Iterator[Request]:
     for index, record in enumerate(_records(path)):
         try:
             request = _prediction_log().FromString(record).predict_log.request
-            inputs = {
-                entry.key.decode(): tf.make_ndarray(TensorProto.FromString(entry.value))
-                for entry in request.inputs
-            }
-        except (message.DecodeError, TypeError, ValueError):
+            inputs = {entry.key.decode(): parse_tensor(entry.value) for entry in request.inputs}
+        except (message.DecodeError, tf.errors.OpError, TypeError, ValueError):
             inputs = {}
         if not inputs:
             raise InputError(
                 f"{path}: record {index} is not the PredictionLog of a Predict request."
             )
         yield Request(request.model_spec.signature_name.decode(), inputs)
+
+
+def parse_tensor(data: bytes) -> np.ndarray:
+    """By the kernel, since `tf.make_ndarray` cannot read strings as C++ packs them."""
+    dtype = tf.as_dtype(TensorProto.FromString(data).dtype)
+    with tf.device("CPU:0"):
+        return np.asarray(tf.io.parse_tensor(data, dtype).numpy(), dtype.as_numpy_dtype)
 
 
 def _records(path: Path) -> Iterator[bytes]:

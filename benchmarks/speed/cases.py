@@ -1,0 +1,49 @@
+"""One model under one workload: its requests, and where its files lie."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import models
+
+_MIXED_REQUESTS = 48
+
+
+@dataclass(frozen=True)
+class Case:
+    folder: Path
+    model: str
+    workload: str
+    small: bool
+    level: int
+
+    @property
+    def source(self):
+        return self.folder / f"{self.model}{'-small' * self.small}"
+
+    @property
+    def is_mixed(self):
+        return self.workload == "mixed"
+
+    def path(self, artifact):
+        return Path(f"{self.source}-{self.workload}-O{self.level}-{artifact}")
+
+    def network(self):
+        return models.build(self.model, small=self.small)
+
+    def batches(self):
+        return [dict(np.load(file)) for file in sorted(self.path("requests").iterdir())]
+
+    def make_batches(self, network):
+        """Mixed: batches of 1 to 32 images, or 8 texts of 16 to 512 tokens, most of them short."""
+        if not self.is_mixed:
+            return [network.batch(int(self.workload))]
+        random = np.random.default_rng(0)
+        if "images" in network.signature:
+            return [network.batch(n) for n in random.choice([1, 2, 4, 8, 16, 32], _MIXED_REQUESTS)]
+        longest = network.sizes[2] if self.small else 512
+        lengths = np.array([1, 2, 3, 4, 8, 32]) * longest // 32
+        shares = [0.3, 0.3, 0.15, 0.1, 0.1, 0.05]
+        drawn = [*lengths, *random.choice(lengths, _MIXED_REQUESTS - len(lengths), p=shares)]
+        return [network.batch(8, max(int(length), 2)) for length in random.permutation(drawn)]

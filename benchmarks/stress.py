@@ -1,0 +1,102 @@
+"""Many threads send requests of mixed shapes, while models load and unload around them.
+
+python -m benchmarks.stress [--threads 32] [--requests 100000]
+"""
+
+import argparse
+import gc
+import itertools
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+import tftrt_ext
+
+WIDTH = 32
+LARGEST_PROFILED, LARGEST_SENT = 24, 32
+"""Larger batches than the profile's share one run-time engine, and otherwise fall back."""
+
+
+def save_version(folder, seed):
+    """Returns the converted folder, and the same function in NumPy."""
+    kernel = np.random.default_rng(seed).standard_normal((WIDTH, WIDTH), np.float32) / 6
+    module = tf.Module()
+    module.kernel = tf.Variable(kernel)
+    serve = tf.function(lambda x: {"y": tf.tanh(x @ module.kernel + 0.5)})
+    spec = tf.TensorSpec([None, WIDTH], name="x")
+    tf.saved_model.save(module, folder / "source", serve.get_concrete_function(spec))
+    converter = tftrt_ext.TrtGraphConverterV2(
+        folder / "source", use_dynamic_shape=True, optimization_level=0
+    )
+    converter.convert()
+    converter.build([np.zeros((rows, WIDTH), np.float32) for rows in (1, LARGEST_PROFILED)])
+    converter.save(folder / "converted")
+    return folder / "converted", lambda x: np.tanh(x @ kernel + 0.5)
+
+
+def resident_megabytes():
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) / 1024 for line in lines if line.startswith("VmRSS"))
+
+
+def counters():
+    names = ("engine_runs", "fallback_runs", "engines_loaded", "build_failures")
+    return {name: sum(getattr(node, name) for node in tftrt_ext.stats()) for name in names}
+
+
+def stress(folder, threads, requests, reload_every):
+    """Three versions take turns in two slots. A new one loads before the old one unloads."""
+    versions = [save_version(folder / str(seed), seed) for seed in range(3)]
+
+    def load(version):
+        path, reference = versions[version % len(versions)]
+        return tf.saved_model.load(path).signatures["serving_default"], reference
+
+    before, slots = counters(), [load(0), load(1)]
+    tickets, turns, reloading = itertools.count(), itertools.count(2), threading.Lock()
+    memory = {}
+
+    def client(seed):
+        random, wrong = np.random.default_rng(seed), 0
+        while (ticket := next(tickets)) < requests:
+            if ticket % reload_every == 0:
+                with reloading:
+                    turn = next(turns)
+                    slots[turn % 2] = load(turn)
+                    gc.collect()
+                    memory[ticket] = resident_megabytes()
+            x = random.standard_normal((random.integers(1, LARGEST_SENT + 1), WIDTH), np.float32)
+            function, reference = slots[ticket % 2]
+            y = function(x=tf.constant(x))["y"].numpy()
+            wrong += not np.allclose(y, reference(x), rtol=1e-5, atol=1e-5)
+        return wrong
+
+    start = time.perf_counter()
+    with ThreadPoolExecutor(threads) as pool:
+        wrong = sum(pool.map(client, range(threads)))
+    samples = [memory[ticket] for ticket in sorted(memory)]
+    return {
+        "wrong": wrong,
+        "loads": len(samples),
+        "seconds": round(time.perf_counter() - start),
+        "megabytes_by_fifth": [round(np.median(part)) for part in np.array_split(samples, 5)],
+        **{name: count - before[name] for name, count in counters().items()},
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=32)
+    parser.add_argument("--requests", type=int, default=100_000)
+    parser.add_argument("--reload-every", type=int, default=1000)
+    options = parser.parse_args()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    with tempfile.TemporaryDirectory() as scratch:
+        result = stress(Path(scratch), options.threads, options.requests, options.reload_every)
+    print(f"on {tftrt_ext.runtime.default_backend()}: {result}")
+    raise SystemExit(result["wrong"] > 0 or not result["engine_runs"])

@@ -1,0 +1,223 @@
+// Loads and runs a SavedModel as TF Serving does: LoadSavedModel, Session::Run, and no Python.
+//
+//   loader OP_LIBRARY MODEL
+//
+// It then reads commands, one to a line, and answers each with one line, "ok ..." or "error ...".
+// A request is a folder that holds in/NAME, a serialized TensorProto, for each input.
+//
+//   run FOLDER        runs the request, and writes out/NAME for each output
+//   add FOLDER        keeps the request, on the GPU if there is one, for the next two commands
+//   waited N          the milliseconds of each of N calls, whose outputs come to the host
+//   queued N          the milliseconds of N calls together; set TF_SYNC_ON_FINISH=0 to queue them
+//   metrics           the op's monitoring metrics, as name,label,...=value
+
+#include <dlfcn.h>
+
+#include <chrono>
+#include <iostream>
+#include <memory>
+#include <sstream>
+#include <string>
+#include <vector>
+
+#include "tensorflow/cc/saved_model/loader.h"
+#include "tensorflow/core/framework/node_def_util.h"
+#include "tensorflow/core/lib/monitoring/collection_registry.h"
+#include "tensorflow/core/platform/env.h"
+
+namespace {
+
+namespace tf = tensorflow;
+using Clock = std::chrono::steady_clock;
+
+constexpr char kGpu[] = "/job:localhost/replica:0/task:0/device:GPU:0";
+
+double MillisecondsSince(Clock::time_point start) {
+  return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
+}
+
+// TensorFlow keeps int32 and strings on the host, and feeds nothing else but floats from a GPU.
+bool MayStayOnGpu(tf::DataType dtype) { return dtype == tf::DT_FLOAT || dtype == tf::DT_HALF; }
+
+absl::Status MoveToGpu(tf::Tensor* tensor) {
+  tf::GraphDef graph;
+  tf::NodeDef &from = *graph.add_node(), &to = *graph.add_node();
+  from.set_name("from");
+  from.set_op("Placeholder");
+  tf::AddNodeAttr("dtype", tensor->dtype(), &from);
+  to.set_name("to");
+  to.set_op("Identity");
+  to.set_device(kGpu);
+  to.add_input("from");
+  tf::AddNodeAttr("T", tensor->dtype(), &to);
+  const std::unique_ptr<tf::Session> session(tf::NewSession({}));
+  TF_RETURN_IF_ERROR(session->Create(graph));
+
+  tf::CallableOptions options;
+  options.add_feed("from:0");
+  options.add_fetch("to:0");
+  (*options.mutable_fetch_devices())["to:0"] = kGpu;
+  options.set_fetch_skip_sync(true);
+  tf::Session::CallableHandle copy;
+  std::vector<tf::Tensor> copied;
+  TF_RETURN_IF_ERROR(session->MakeCallable(options, &copy));
+  TF_RETURN_IF_ERROR(session->RunCallable(copy, {*tensor}, &copied, nullptr));
+  *tensor = copied[0];
+  return absl::OkStatus();
+}
+
+class Model {
+ public:
+  absl::Status Load(const std::string& folder) {
+    TF_RETURN_IF_ERROR(tf::LoadSavedModel({}, {}, folder, {"serve"}, &bundle_));
+    const auto found = bundle_.GetSignatures().find("serving_default");
+    if (found == bundle_.GetSignatures().end()) return absl::NotFoundError("no serving_default");
+    inputs_.assign(found->second.inputs().begin(), found->second.inputs().end());
+    outputs_.assign(found->second.outputs().begin(), found->second.outputs().end());
+    std::vector<tf::DeviceAttributes> devices;
+    TF_RETURN_IF_ERROR(session().ListDevices(&devices));
+    for (const auto& device : devices) has_gpu_ |= device.name() == kGpu;
+    return absl::OkStatus();
+  }
+
+  absl::Status Run(const std::string& folder) {
+    std::vector<tf::Tensor> tensors, results;
+    TF_RETURN_IF_ERROR(Read(folder, &tensors));
+    std::vector<std::pair<std::string, tf::Tensor>> feeds;
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      feeds.emplace_back(inputs_[i].second.name(), tensors[i]);
+    }
+    std::vector<std::string> fetches;
+    for (const auto& [key, info] : outputs_) fetches.push_back(info.name());
+    TF_RETURN_IF_ERROR(session().Run(feeds, fetches, {}, &results));
+    for (size_t i = 0; i < outputs_.size(); ++i) {
+      tf::TensorProto proto;
+      results[i].AsProtoTensorContent(&proto);
+      const std::string path = folder + "/out/" + outputs_[i].first;
+      TF_RETURN_IF_ERROR(tf::WriteBinaryProto(tf::Env::Default(), path, proto));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Add(const std::string& folder) {
+    if (requests_.empty()) {
+      TF_RETURN_IF_ERROR(MakeCallable(false, &to_host_));
+      TF_RETURN_IF_ERROR(MakeCallable(true, &to_device_));
+    }
+    std::vector<tf::Tensor> tensors;
+    TF_RETURN_IF_ERROR(Read(folder, &tensors));
+    for (tf::Tensor& tensor : tensors) {
+      if (has_gpu_ && MayStayOnGpu(tensor.dtype())) TF_RETURN_IF_ERROR(MoveToGpu(&tensor));
+    }
+    requests_.push_back(std::move(tensors));
+    return absl::OkStatus();
+  }
+
+  absl::Status Time(bool queued, int calls, std::ostream& out) {
+    if (requests_.empty()) return absl::FailedPreconditionError("add a request first");
+    std::vector<double> times;
+    times.reserve(calls);
+    std::vector<tf::Tensor> results;
+    auto start = Clock::now();
+    for (int i = 0; i < calls; ++i) {
+      const bool waits = !queued || i + 1 == calls;
+      const auto& request = requests_[i % requests_.size()];
+      TF_RETURN_IF_ERROR(
+          session().RunCallable(waits ? to_host_ : to_device_, request, &results, nullptr));
+      if (waits) {
+        times.push_back(MillisecondsSince(start));
+        start = Clock::now();
+      }
+    }
+    for (const double time : times) out << ' ' << time;
+    return absl::OkStatus();
+  }
+
+ private:
+  tf::Session& session() { return *bundle_.GetSession(); }
+
+  absl::Status Read(const std::string& folder, std::vector<tf::Tensor>* tensors) {
+    for (const auto& [key, info] : inputs_) {
+      tf::TensorProto proto;
+      TF_RETURN_IF_ERROR(tf::ReadBinaryProto(tf::Env::Default(), folder + "/in/" + key, &proto));
+      if (!tensors->emplace_back().FromProto(proto)) return absl::InvalidArgumentError(key);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status MakeCallable(bool outputs_stay, tf::Session::CallableHandle* handle) {
+    tf::CallableOptions options;
+    for (const auto& [key, info] : inputs_) {
+      options.add_feed(info.name());
+      if (has_gpu_ && MayStayOnGpu(info.dtype())) {
+        (*options.mutable_feed_devices())[info.name()] = kGpu;
+      }
+    }
+    for (const auto& [key, info] : outputs_) {
+      options.add_fetch(info.name());
+      if (outputs_stay && has_gpu_ && MayStayOnGpu(info.dtype())) {
+        (*options.mutable_fetch_devices())[info.name()] = kGpu;
+        options.set_fetch_skip_sync(true);
+      }
+    }
+    return session().MakeCallable(options, handle);
+  }
+
+  tf::SavedModelBundle bundle_;
+  std::vector<std::pair<std::string, tf::TensorInfo>> inputs_, outputs_;
+  bool has_gpu_ = false;
+  std::vector<std::vector<tf::Tensor>> requests_;
+  tf::Session::CallableHandle to_host_ = 0, to_device_ = 0;
+};
+
+// From the registry that TF Serving's Prometheus exporter reads.
+void PrintMetrics(std::ostream& out) {
+  const auto metrics = tf::monitoring::CollectionRegistry::Default()->CollectMetrics({});
+  for (const auto& [name, points] : metrics->point_set_map) {
+    if (name.find("tftrt_ext") == std::string::npos) continue;
+    for (const auto& point : points->points) {
+      out << ' ' << name;
+      for (const auto& label : point->labels) out << ',' << label.value;
+      out << '=' << point->int64_value;
+    }
+  }
+}
+
+absl::Status Obey(Model& model, const std::string& line, std::ostream& out) {
+  const std::string command = line.substr(0, line.find(' '));
+  const std::string argument = line.substr(std::min(line.size(), command.size() + 1));
+  if (command == "run") return model.Run(argument);
+  if (command == "add") return model.Add(argument);
+  if (command == "waited" || command == "queued") {
+    return model.Time(command == "queued", std::max(1, std::atoi(argument.c_str())), out);
+  }
+  if (command != "metrics") return absl::InvalidArgumentError("unknown command " + command);
+  PrintMetrics(out);
+  return absl::OkStatus();
+}
+
+void Answer(const absl::Status& status, const std::string& details = "") {
+  std::string message = status.ToString();
+  std::replace(message.begin(), message.end(), '\n', ' ');
+  std::cout << (status.ok() ? "ok" + details : "error " + message) << std::endl;
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  if (count != 3) {
+    std::cerr << "usage: loader OP_LIBRARY MODEL\n";
+    return 2;
+  }
+  // A server links the op in. Here it is the wheel's library, which registers itself on opening.
+  Model model;
+  const absl::Status loaded =
+      dlopen(arguments[1], RTLD_NOW) ? model.Load(arguments[2]) : absl::NotFoundError(dlerror());
+  Answer(loaded);
+  if (!loaded.ok()) return 1;
+  for (std::string line; std::getline(std::cin, line);) {
+    std::ostringstream details;
+    const absl::Status status = Obey(model, line, details);
+    Answer(status, details.str());
+  }
+}
