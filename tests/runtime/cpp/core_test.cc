@@ -1,6 +1,10 @@
 // Tests of the runtime without TensorFlow, for the sanitizers. test_native_code.py builds this,
 // and gives it a bundle whose segments each negate an int64 vector: core_test BUNDLE DIGEST FOLDER
 
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
 #include <fstream>
 #include <random>
 #include <thread>
@@ -265,6 +269,21 @@ void ReadersOfACacheFileSeeOneWholeVersion() {
   });
 }
 
+void AKilledWriterLeavesOneWholeVersion() {
+  const std::string path = work_folder + "/killed.plan";
+  const std::string versions[] = {std::string(300000, 'a'), std::string(400000, 'b')};
+  WriteCacheFile(path, versions[0]);
+  for (int round = 0; round < 20; ++round) {
+    const pid_t writer = fork();
+    CHECK(writer >= 0);
+    for (int i = 1; writer == 0; ++i) WriteCacheFile(path, versions[i % 2]);
+    std::this_thread::sleep_for(std::chrono::milliseconds(5 + round));
+    CHECK(kill(writer, SIGKILL) == 0 && waitpid(writer, nullptr, 0) == writer);
+    const std::optional<std::string> read = ReadCacheFile(path);
+    CHECK(read == versions[0] || read == versions[1]);
+  }
+}
+
 void ManyThreadsLoadRunAndUnload() {
   setenv("TFTRT_EXT_IDLE_SECONDS", "0", 1);
   for (const char* background : {"0", "1"}) {
@@ -313,6 +332,7 @@ int main(int argc, char** argv) {
 #ifndef __SANITIZE_THREAD__  // It has one thread, and takes the longest.
   RUN(EveryDamagedByteIsNoticed);
 #endif
+  RUN(AKilledWriterLeavesOneWholeVersion);  // It forks, so it comes before any thread.
   RUN(TargetsAdmitOnlyWhatCanLoadThem);
   RUN(ProfilesCoverDimensionsAndValues);
   RUN(AWarmRequestAllocatesNothing);
