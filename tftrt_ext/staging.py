@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import shutil
 import tempfile
 import weakref
@@ -64,8 +65,11 @@ class Staged:
         return run_signature(function, batch, {keys[name]: hook for name, hook in hooks.items()})
 
     def close(self) -> None:
+        was_loaded = "_model" in vars(self)
         for name in ("_model", "bundle", "_folder"):
             vars(self).pop(name, None)
+        if was_loaded:
+            gc.collect()  # A loaded model is full of cycles, and holds a copy of the weights.
         self._cleanup.close()
 
     def __enter__(self) -> Staged:

@@ -109,6 +109,18 @@ def branching_net(name="net") -> Segment:
     return net.segment(x, name=name)
 
 
+def activations_net(name="net") -> Segment:
+    """Each activation stands before a pair, once alone and once after a convolution."""
+    net = Net([None, 16, 8, 8])
+    kinds = [("Clip", 0.0, 1.5), ("Clip", -1.0, 2.0), ("LeakyRelu",), ("HardSigmoid",), ("Elu",)]
+    outputs = [
+        net.conv(net.op(kind, x, *bounds), 16, 16, 1)
+        for kind, *bounds in kinds
+        for x in ("x", net.conv("x", 16, 16, group=16))
+    ]
+    return net.segment(net.op("Concat", *outputs, axis=1), name=name)
+
+
 def attention_net(name="net", outlier=1.0) -> Segment:
     """One transformer block. One channel of the first norm is `outlier` times the others."""
     net = Net([None, None, 64])

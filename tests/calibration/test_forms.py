@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections import Counter
 
 import numpy as np
 import onnx
@@ -17,6 +18,7 @@ from tftrt_ext.precision.narrow import narrow
 NETS = {
     "residual": (nets.residual_net, (2, 3, 16, 16)),
     "branching": (nets.branching_net, (2, 16, 8, 8)),
+    "activations": (nets.activations_net, (2, 16, 8, 8)),
     "attention": (nets.attention_net, (2, 12, 64)),
 }
 HAZARDS = nets.hazards()
@@ -229,6 +231,21 @@ def test_int8_layers_with_large_inputs_do_not_overflow():
     x = batches(8, 64)[0] * 1e5
     strong = calibrate(original, [x]).forms["strong"].model
     assert relative_error(nets.run_in_true_half(strong, x), run(original, "float", x)) < 0.03
+
+
+def test_no_clip_is_left_beside_pairs():
+    original, data = nets.activations_net(), batches(2, 16, 8, 8)
+    segment = calibrate(original, data)
+    kinds = Counter(node.op_type for node in segment.forms["weak"].model.graph)
+    assert [kinds[kind] for kind in ("Clip", "Relu", "Max", "Min")] == [0, 2, 2, 0]
+
+    net = Net([None, 32])
+    scale, zero = np.float32(4 / 127), np.int8(0)
+    for low, high in ((0.0, 1.0), (-1.0, 4.0), (-1.0, 3.9)):
+        small = net.op("QuantizeLinear", net.op("Clip", "x", low, high), scale, zero)
+        trained = net.segment(net.op("DequantizeLinear", small, scale, zero))
+        segment, x = calibrate(trained, None, "FP16"), batches(8, 32)[0] * 4
+        np.testing.assert_array_equal(run(segment, "weak", x), run(segment, "float", x))
 
 
 def test_passes_take_linear_time():

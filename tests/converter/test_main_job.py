@@ -6,6 +6,7 @@ import tftrt_ext
 from tests import nets, support
 from tests.nets import images
 from tests.support import call, convert, converter_for, counting, segments_of
+from tftrt_ext.backends import onnx_runtime
 from tftrt_ext.errors import TftrtWarning
 
 SHAPES = [images(2, 16), images(4, 24), images(8, 32)]
@@ -171,3 +172,16 @@ def test_the_fingerprint_tells_conversions_apart(convnet, tmp_path):
     ]
     read = tf.saved_model.experimental.read_fingerprint
     assert len({read(str(folder)).singleprint() for folder in (convnet, *folders)}) == 3
+
+
+@pytest.mark.parametrize("precision", LIMITS)
+def test_weights_too_large_to_copy_give_the_same_answers(convnet, tmp_path, monkeypatch, precision):
+    monkeypatch.setenv("TFTRT_EXT_BACKEND", "onnxruntime")
+    options = {"precision_mode": precision}
+    expected = call(convert(convnet, SHAPES, destination=tmp_path / "a", **options), SHAPES[0])
+    monkeypatch.setattr(onnx_runtime, "_MOST_COPIED", 0)
+    monkeypatch.setattr(onnx_runtime, "_SMALLEST_FED", 1000)
+    saved = convert(convnet, SHAPES, destination=tmp_path / "b", maximum_cached_engines=2, **options)
+    with counting() as counts:
+        support.assert_close(call(saved, SHAPES[0]), expected)
+    counts.assert_on_engines()

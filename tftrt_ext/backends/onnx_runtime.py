@@ -7,8 +7,10 @@ import json
 import threading
 import weakref
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import onnxruntime
 
@@ -17,6 +19,11 @@ from tftrt_ext.bundle import weights
 
 # A plan is this line and the graph. The weights stay in the bundle.
 _PLAN_START = b"tftrt_ext onnxruntime plan 1\n"
+
+# A session copies its initializers. In a model of more bytes than this, the large weights are
+# fed with each request instead, which is slower but needs no second copy of them.
+_MOST_COPIED = 1 << 30
+_SMALLEST_FED = 1 << 20
 
 
 def session(model: ir.Model) -> onnxruntime.InferenceSession:
@@ -37,11 +44,21 @@ class _Session(onnxruntime.InferenceSession):
         # Spinning threads would take cores from the TensorFlow ops that run next.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.enable_mem_pattern = False  # It would keep a memory plan for every shape seen.
+        is_large = sum(array.nbytes for array in arrays.values()) > _MOST_COPIED
+        self._fed = {
+            name: np.ascontiguousarray(array)
+            for name, array in arrays.items()
+            if is_large and array.nbytes >= _SMALLEST_FED and array.dtype.isbuiltin == 1
+        }
+        arrays = {name: array for name, array in arrays.items() if name not in self._fed}
         self._arrays = [np.ascontiguousarray(array) for array in arrays.values()]
         self._values = [_value(array) for array in self._arrays]
         if arrays:
             options.add_external_initializers(list(arrays), self._values)
         model = weights.declare(graph, arrays)
+        for name, array in self._fed.items():
+            dtype = ir.DataType.from_numpy(array.dtype).value
+            model.graph.input.append(onnx.helper.make_tensor_value_info(name, dtype, array.shape))
         # The session copies the above. Sharing spares that copy, but would undo an optimizer's
         # change to a weight in place, such as a transposition. These two ops never get one.
         others = (node for node in model.graph.node if node.op_type not in ("MatMul", "Gather"))
@@ -57,6 +74,12 @@ class _Session(onnxruntime.InferenceSession):
             # These drop an activation before a QuantizeLinear, which is wrong for FP8.
             disabled_optimizers=["ReluQuantRewrite", "ClipQuantRewrite"],
         )
+
+    def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
+        return super().run(output_names, {**input_feed, **self._fed}, run_options)
+
+    def get_inputs(self) -> Any:
+        return [value for value in super().get_inputs() if value.name not in self._fed]
 
 
 def _value(array: np.ndarray) -> onnxruntime.OrtValue:

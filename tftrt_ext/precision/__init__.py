@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
+from tftrt_ext.precision.clips import without_clips
 from tftrt_ext.precision.editing import FLOAT, FLOAT16, name_of
 from tftrt_ext.precision.guards import float32_nodes
 from tftrt_ext.precision.narrow import narrow
@@ -25,7 +26,7 @@ def forms(
     keep_float32: Collection[str] = (),
 ) -> dict[str, Form]:
     """The "float", "weak" and "strong" forms of a graph, over the same weights."""
-    weak = model if recipe is None else quantize(model, recipe, precision)
+    weak = without_clips(model if recipe is None else quantize(model, recipe, precision))
     half = precision != "BF16"
     kept = float32_nodes(weak, peaks or {}, keep_float32, narrow_range=half)
     pinned = tuple(
