@@ -45,7 +45,8 @@ def to_onnx(case):
 
     batches = case.batches()
     with tf.device("CPU:0"):
-        signature = tf.saved_model.load(case.source).signatures["serving_default"]
+        loaded = tf.saved_model.load(case.source)  # It owns the variables.
+        signature = loaded.signatures["serving_default"]
         names = sorted(batches[0])
         specs = []
         for name in names:  # Every dimension that the requests share is fixed, which can only help.

@@ -48,7 +48,8 @@ class Function(InProcess):
 
 class Saved(Function):
     def __init__(self, folder, batches):
-        super().__init__(tf.saved_model.load(folder).signatures["serving_default"], batches)
+        self._model = tf.saved_model.load(folder)
+        super().__init__(self._model.signatures["serving_default"], batches)
 
 
 class Ours(Saved):
