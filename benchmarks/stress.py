@@ -50,8 +50,11 @@ def counters():
 
 
 def stress(folder, threads, requests, reload_every):
-    """Three versions take turns in two slots. A new one loads before the old one unloads."""
-    versions = [save_version(folder / str(seed), seed) for seed in range(3)]
+    """Four versions take turns in two slots. A new one loads before the old one unloads.
+
+    With three, a version would return before it had been collected, and keep its engine.
+    """
+    versions = [save_version(folder / str(seed), seed) for seed in range(4)]
 
     def load(version):
         path, reference = versions[version % len(versions)]
