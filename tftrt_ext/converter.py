@@ -195,6 +195,9 @@ class TrtGraphConverterV2:
         segments = self._converted("save").segments
         return not self._is_ready and calibration.needs_data(segments, self._settings)
 
+    def _has_cached_shapes(self) -> bool:
+        return bool(calibration.cached_shapes(self._converted("build").segments, self._settings))
+
     def _converted(self, method: str) -> Staged:
         if self._staged is None:
             raise StateError(f"Call convert() before {method}().")
@@ -227,6 +230,7 @@ class TrtGraphConverterV2:
             self._settings.precision,
         )
         plan = planning.plan_model(self._source, self._signatures, policy, ranks)
+        plan = calibration.identify(plan, self._settings)
         awaits_ranks = data is None and planning.open_inputs(self._source, self._signatures)
         if self._require_full and not awaits_ranks:
             report.require_complete(plan)

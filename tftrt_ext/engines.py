@@ -23,9 +23,10 @@ def check_backend(name: str | None) -> str | None:
 def warn_of_unreached(segments: Sequence[Segment], *, quantized: bool) -> None:
     for segment in segments:
         if not segment.profiles:
+            floats = quantized and segment.precision not in ("INT8", "FP8")
             warnings.warn(
                 f"The data never reached {segment.name}, or only with empty tensors, so it has no "
-                f"profile{' and stays in float' if quantized else ''}. Give data for each "
+                f"profile{' and stays in float' if floats else ''}. Give data for each "
                 "signature and branch.",
                 TftrtWarning,
                 stacklevel=4,

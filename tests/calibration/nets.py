@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -74,11 +76,13 @@ class Net:
             shape = tuple(size if isinstance(size, int) else None for size in value.shape)
             return Binding(value.name, value.dtype.numpy().name, shape)
 
+        weights = hashlib.sha256(b"".join(tensor.raw_data for tensor in self._constants))
         return Segment(
             name,
             tuple(map(binding, model.graph.inputs)),
             tuple(map(binding, model.graph.outputs)),
             {"float": Form(model)},
+            notes={"origin": {"model": weights.hexdigest(), "places": [["serving_default"]]}},
         )
 
 

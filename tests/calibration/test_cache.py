@@ -69,7 +69,6 @@ def test_other_weights_are_refused(path):
         lambda good: good[: len(good) // 2],
         lambda good: good[:10],
         lambda good: good.replace(b"[2, 3, 16, 16]", b"[3, 3, 16, 16]"),
-        lambda good: good.replace(b'"version": 1', b'"version": 2'),
         lambda good: b"\x89PNG\xff",
         lambda good: b"{}",
         lambda good: b"TRT-8601-EntropyCalibration2\nx: 3c01",
@@ -83,6 +82,12 @@ def test_a_damaged_or_foreign_cache_is_refused_by_name_and_kept(path, damage):
     with pytest.raises(InputError, match=r"ranges é\.json'"):
         calibrate(residual_net(), DATA, cache=path)
     assert path.read_bytes() == content
+
+
+def test_a_later_releases_cache_asks_for_an_upgrade(path):
+    path.write_bytes(path.read_bytes().replace(b'"version": 1', b'"version": 2'))
+    with pytest.raises(InputError, match=r"ranges é\.json' has version 2.*Upgrade tftrt_ext"):
+        calibrate(residual_net(), DATA, cache=path)
 
 
 def test_merged_runs_equal_one_run(tmp_path):

@@ -3,6 +3,7 @@
 from tftrt_ext.calibration.cache import merge_calibration_caches, write_tensorrt_calibration_cache
 from tftrt_ext.calibration.data import Data
 from tftrt_ext.calibration.live import save_live_calibration
+from tftrt_ext.calibration.origin import identify
 from tftrt_ext.calibration.passes import collect_shapes
 from tftrt_ext.calibration.settings import PRECISIONS, Settings
 from tftrt_ext.calibration.stage import apply, cached_shapes, needs_data
@@ -14,6 +15,7 @@ __all__ = [
     "apply",
     "cached_shapes",
     "collect_shapes",
+    "identify",
     "merge_calibration_caches",
     "needs_data",
     "save_live_calibration",

@@ -14,19 +14,17 @@ import uuid
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from tftrt_ext.calibration import algorithms
 from tftrt_ext.calibration.settings import File
 from tftrt_ext.calibration.statistics import Channels, Histogram, Statistics
 from tftrt_ext.errors import InputError
 from tftrt_ext.profiles import Shapes
-from tftrt_ext.segments import Segment
 
 _MAGIC = "tftrt_ext calibration cache"
 _VERSION = 1
@@ -35,53 +33,37 @@ _TENSORRT_LINE = re.compile(r"(.+): ([0-9a-fA-F]{1,8})")
 
 
 @dataclass
-class Cache:
-    """Statistics by the hash of the segment's graph."""
+class Entry:
+    """What was seen of one segment."""
 
-    statistics: dict[str, Statistics]
+    places: list[list[str]]
+    """The functions that it stands in. See `origin`."""
+    inputs: list[tuple[str, bool]]
+    """Each name, and whether the input's values are recorded instead of its shape."""
+    outputs: list[str]
+    aliases: dict[str, list[str]]
+    """TensorFlow's names for a tensor's values, where they are not just the tensor's own."""
+    statistics: Statistics
+    ranges: dict[str, float]
+
+    @property
+    def layout(self) -> tuple[Any, ...]:
+        return self.places, self.inputs, self.outputs, self.aliases
+
+
+@dataclass
+class Cache:
+    model: str
+    """The hash of the user's graph and weights."""
+    entries: list[Entry]
     algorithm: str
     budget: dict[str, Any] | None = None
     """The result of the error budget's search, so that a second build need not repeat it."""
-    ranges: dict[str, dict[str, float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class TensorRTCache:
     ranges: Mapping[str, float]
-
-
-def segment_keys(segments: Iterable[Segment]) -> list[str]:
-    """The hash of each graph, and a number that tells apart segments with the same graph."""
-    counts: Counter[str] = Counter()
-    keys = []
-    for segment in segments:
-        graph = _graph_hash(segment.forms["float"].model)
-        keys.append(f"{graph}-{counts[graph]}")
-        counts[graph] += 1
-    return keys
-
-
-def _graph_hash(model: ir.Model) -> str:
-    """Of the nodes, their wiring and the weights: everything that ranges depend on."""
-    digest = hashlib.sha256()
-    for node in ir.traversal.RecursiveGraphIterator(model.graph):
-        wiring = [None if value is None else value.name for value in (*node.inputs, *node.outputs)]
-        digest.update(repr((node.op_type, wiring)).encode())
-        for name, attribute in sorted(node.attributes.items()):
-            if attribute.type == ir.AttributeType.TENSOR:
-                digest.update(attribute.as_tensor().tobytes())
-            elif attribute.type in (ir.AttributeType.INT, ir.AttributeType.INTS):
-                digest.update(repr((name, np.array(attribute.value, int).tolist())).encode())
-            elif attribute.type in (ir.AttributeType.FLOAT, ir.AttributeType.FLOATS):
-                digest.update(np.array(attribute.value, np.float32).tobytes())
-            elif attribute.type == ir.AttributeType.STRING:
-                digest.update(repr((name, attribute.value)).encode())
-    for name, value in sorted(model.graph.initializers.items()):
-        assert value.const_value is not None
-        array = value.const_value.numpy()
-        digest.update(repr((name, array.dtype.name, array.shape)).encode())
-        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-    return digest.hexdigest()
 
 
 def describe(file: File) -> str:
@@ -99,7 +81,9 @@ def read(file: File) -> Cache | TensorRTCache | None:
             return _parse_tensorrt(text)
         if _MAGIC not in text[:64]:
             raise ValueError("it is neither this package's format nor TensorRT's")
-        return _parse(json.loads(text))
+        document = json.loads(text)
+        if document["version"] <= _VERSION:
+            return _parse(document)
     except OSError as error:
         raise InputError(f"{describe(file)} cannot be read: {error}") from error
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError, zlib.error) as error:
@@ -107,17 +91,29 @@ def read(file: File) -> Cache | TensorRTCache | None:
             f"{describe(file)} is truncated, damaged or foreign: {error}. "
             "Delete it to calibrate again, or name another file."
         ) from error
+    raise InputError(
+        f"{describe(file)} has version {document['version']}, and this release reads up to "
+        f"{_VERSION}. Upgrade tftrt_ext, or name another file."
+    )
 
 
 def write(file: File, cache: Cache) -> None:
-    segments = {
-        graph: {
-            "ranges": cache.ranges.get(graph) or algorithms.choose_ranges(seen, cache.algorithm),
-            **_encode(seen),
-        }
-        for graph, seen in cache.statistics.items()
+    content = {
+        "model": cache.model,
+        "algorithm": cache.algorithm,
+        "budget": cache.budget,
+        "segments": [
+            {
+                "places": entry.places,
+                "inputs": entry.inputs,
+                "outputs": entry.outputs,
+                "aliases": entry.aliases,
+                "ranges": entry.ranges,
+                **_encode(entry.statistics),
+            }
+            for entry in cache.entries
+        ],
     }
-    content = {"algorithm": cache.algorithm, "budget": cache.budget, "segments": segments}
     header = {"format": _MAGIC, "version": _VERSION, "sha256": _checksum(content)}
     _write_text(file, json.dumps(header | content) + "\n")
 
@@ -130,25 +126,32 @@ def merge_calibration_caches(sources: Iterable[File], destination: File) -> None
     for source in sources:
         cache = _read_ours(source)
         if merged is None:
-            merged = Cache(cache.statistics, cache.algorithm)
+            merged = Cache(cache.model, cache.entries, cache.algorithm)
             continue
-        if cache.statistics.keys() != merged.statistics.keys():
+        if cache.model != merged.model:
             raise InputError(
                 f"{describe(source)} was made for another graph than the first cache. "
-                "Merge only caches of one model, converted with the same options."
+                "Merge only caches of one model."
             )
-        for graph, seen in cache.statistics.items():
-            merged.statistics[graph].merge(seen)
+        if [entry.layout for entry in cache.entries] != [entry.layout for entry in merged.entries]:
+            raise InputError(
+                f"{describe(source)} has other engine nodes than the first cache. "
+                "Merge only caches that one release made with the same options."
+            )
+        for whole, part in zip(merged.entries, cache.entries, strict=True):
+            whole.statistics.merge(part.statistics)
     if merged is None:
         raise InputError("There are no caches to merge. Give at least one.")
+    for entry in merged.entries:
+        entry.ranges = algorithms.choose_ranges(entry.statistics, merged.algorithm)
     write(destination, merged)
 
 
 def write_tensorrt_calibration_cache(source: File, destination: File) -> None:
     """Write the ranges of one of our caches in TensorRT's text format."""
     ranges: dict[str, float] = {}
-    for part in _read_ours(source).ranges.values():
-        for name, limit in part.items():
+    for entry in _read_ours(source).entries:
+        for name, limit in entry.ranges.items():
             ranges[name] = max(limit, ranges.get(name, 0.0))
     lines = [f"{name}: {struct.pack('>f', limit / 127).hex()}\n" for name, limit in ranges.items()]
     _write_text(destination, "TRT-8600-EntropyCalibration2\n" + "".join(lines))
@@ -258,18 +261,21 @@ def _encode(seen: Statistics) -> dict[str, Any]:
 
 
 def _parse(document: dict[str, Any]) -> Cache:
-    if document["version"] != _VERSION:
-        raise ValueError(f"it has version {document['version']}, and this release reads {_VERSION}")
-    content = {key: document[key] for key in ("algorithm", "budget", "segments")}
+    content = {k: v for k, v in document.items() if k not in ("format", "version", "sha256")}
     if _checksum(content) != document["sha256"]:
         raise ValueError("its checksum does not match")
-    segments = document["segments"]
-    return Cache(
-        {graph: _decode(entry) for graph, entry in segments.items()},
-        document["algorithm"],
-        document["budget"],
-        {graph: entry["ranges"] for graph, entry in segments.items()},
-    )
+    entries = [
+        Entry(
+            entry["places"],
+            [(name, is_shape) for name, is_shape in entry["inputs"]],
+            entry["outputs"],
+            entry["aliases"],
+            _decode(entry),
+            entry["ranges"],
+        )
+        for entry in document["segments"]
+    ]
+    return Cache(document["model"], entries, document["algorithm"], document["budget"])
 
 
 def _decode(entry: dict[str, Any]) -> Statistics:

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from tftrt_ext import bundle, runtime
-from tftrt_ext.calibration import cache
+from tftrt_ext.calibration import cache, matching
 from tftrt_ext.calibration.observer import Observer, Probe
 from tftrt_ext.calibration.plan import Plan
 from tftrt_ext.calibration.settings import File, Settings
@@ -96,15 +96,14 @@ def save_live_calibration(model: str | os.PathLike[str], destination: File) -> N
             f"{os.fspath(model)!r} is not the folder of a model converted with "
             "live_calibration_requests."
         )
-    statistics = {}
-    for graph, (key, _) in zip(cache.segment_keys(s for _, s in live), live, strict=True):
-        statistics[graph] = Statistics()
+    observed = [(segment, Statistics()) for _, segment in live]
+    for (key, _), (_, copy) in zip(live, observed, strict=True):
         if node := _nodes.get(key):
             with node.lock:
-                statistics[graph].merge(node.statistics)
-    if not any(seen.shapes for seen in statistics.values()):
+                copy.merge(node.statistics)
+    if not any(seen.shapes for _, seen in observed):
         raise StateError(
             f"This process has recorded no request to {os.fspath(model)!r}. Call it first."
         )
     algorithm = live[0][1].notes["live"]["algorithm"]
-    cache.write(destination, cache.Cache(statistics, algorithm))
+    cache.write(destination, matching.to_cache(observed, algorithm))

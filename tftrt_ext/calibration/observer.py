@@ -55,7 +55,7 @@ class Probe:
                 sizes = editor.derive("ReduceMax", [sizes], "peak", keepdims=0)
                 sizes.shape = ir.Shape(())
             editor.graph.outputs.append(sizes)
-        return cls(editor.model, tensors, peaks, _channel_axes(model, whole))
+        return cls(editor.model, tensors, peaks, channel_axes(model, whole))
 
     def reduce(
         self,
@@ -80,7 +80,7 @@ class Probe:
         return seen
 
 
-def _channel_axes(model: ir.Model, tensors: set[str]) -> dict[str, int]:
+def channel_axes(model: ir.Model, tensors: set[str]) -> dict[str, int]:
     """For those of the tensors whose readers agree on one axis of channels."""
     wanted: dict[str, set[int | None]] = {}
     for layer in layers.find_layers(model):

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tftrt_ext import precision
-from tftrt_ext.calibration import budget, cache, passes
+from tftrt_ext.calibration import budget, cache, matching, passes
 from tftrt_ext.calibration.data import Data
 from tftrt_ext.calibration.passes import SeenShapes, Staged
 from tftrt_ext.calibration.plan import Plan
@@ -31,7 +31,7 @@ class _Known:
     """From a cache in TensorRT's format."""
     budget: dict[str, Any] | None = None
     devices: dict[str, str] = dataclasses.field(default_factory=dict)
-    hashes: dict[str, str] = dataclasses.field(default_factory=dict)
+    stored: cache.Cache | None = None
     is_cached: bool = False
 
 
@@ -40,7 +40,14 @@ def cached_shapes(
 ) -> dict[str, Counter[Shapes]] | None:
     """The shapes that our cache holds, if there is one."""
     known = _read_cache(segments, settings)
-    return {name: seen.shapes for name, seen in known.statistics.items()} or None
+    shapes = {name: seen.shapes for name, seen in known.statistics.items() if seen.shapes}
+    for name, seen in known.statistics.items():
+        if seen.peaks and not seen.shapes:
+            _warn(
+                f"{name}: the calibration cache holds no shapes for this node, since the model was "
+                "cut into other engine nodes when it was made. Pass input_fn to build()."
+            )
+    return shapes or None
 
 
 def needs_data(segments: Sequence[Segment], settings: Settings) -> bool:
@@ -129,7 +136,7 @@ def _quantize(
             unseen = not known.is_cached
         known.budget = budget.search(staged, plans, batches, settings) | {"held_out": unseen}
     if known.statistics and (calibrates or searches):
-        _write_cache(known, plans, settings)
+        _write_cache(known, segments, settings)
     if known.budget is not None:
         _warn_of_budget(known.budget)
     _warn_of_missing_ranges(plans, known, settings)
@@ -180,30 +187,17 @@ def _read_cache(segments: Sequence[Segment], settings: Settings) -> _Known:
             )
         return _Known(ranges=ranges, is_cached=True)
 
-    hashes = _hashes(segments)
-    if set(hashes.values()) != set(stored.statistics):
+    if other := matching.mismatch(stored, segments):
         raise InputError(
-            f"{cache.describe(settings.cache)} was made for another graph, other weights or "
-            "another segmentation. Delete it to calibrate again, or name another file."
+            f"{cache.describe(settings.cache)} was made for {other}. "
+            "Delete it to calibrate again, or name another file."
         )
     result = None
-    if stored.budget is not None and stored.budget["request"] == _budget_request(settings):
-        # Node names differ from one conversion to the next, so the cache holds hashes.
-        names = {graph: name for name, graph in hashes.items()}
-        result = _renamed(stored.budget["result"], names) if settings.error_metric is None else None
-    statistics = {name: stored.statistics[graph] for name, graph in hashes.items()}
-    return _Known(statistics, budget=result, hashes=hashes, is_cached=True)
-
-
-def _hashes(segments: Sequence[Segment]) -> dict[str, str]:
-    return dict(zip((s.name for s in segments), cache.segment_keys(segments), strict=True))
-
-
-def _renamed(result: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
-    return dict(result) | {
-        key: [[names[segment], *rest] for segment, *rest in result[key]]
-        for key in ("moved", "sensitivity")
-    }
+    same_search = stored.budget and stored.budget["request"] == _budget_request(settings)
+    if stored.budget and same_search and settings.error_metric is None:
+        result = matching.budget_of(stored.budget["result"], segments)
+    statistics = {segment.name: matching.statistics_of(segment, stored) for segment in segments}
+    return _Known(statistics, budget=result, stored=stored, is_cached=True)
 
 
 def _budget_request(settings: Settings) -> list[Any]:
@@ -226,17 +220,13 @@ def _match(segment: Segment, ranges: Mapping[str, float]) -> dict[str, float]:
     }
 
 
-def _write_cache(known: _Known, plans: Mapping[str, Plan], settings: Settings) -> None:
+def _write_cache(known: _Known, segments: Sequence[Segment], settings: Settings) -> None:
     if settings.cache is None:
         return
-    hashes = known.hashes or _hashes([plan.segment for plan in plans.values()])
-    stored = cache.Cache(
-        {hashes[name]: seen for name, seen in known.statistics.items()},
-        settings.range_algorithm,
-        ranges={hashes[name]: plan.measured for name, plan in plans.items()},
-    )
+    observed = ((segment, known.statistics[segment.name]) for segment in segments)
+    stored = known.stored or matching.to_cache(observed, settings.range_algorithm)
     if known.budget is not None:
-        result = _renamed(known.budget, hashes)
+        result = matching.budget_to_store(known.budget, segments)
         stored.budget = {"request": _budget_request(settings), "result": result}
     try:
         cache.write(settings.cache, stored)
@@ -280,6 +270,11 @@ def _warn_of_missing_ranges(plans: Mapping[str, Plan], known: _Known, settings: 
             why = "the calibration cache does not name their inputs"
         elif name not in known.statistics:
             why = "the graph gives their inputs no range, and they were not calibrated"
+        elif known.stored is not None:
+            why = (
+                "the calibration cache has no range for their inputs. Its data never reached "
+                "them, or an engine node did not hold them when it was made"
+            )
         elif not plan.statistics.groups:
             why = "the calibration data never reached this node"
         else:

@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
 
 import numpy as np
@@ -54,17 +54,28 @@ class Source:
     def value(self, key: str) -> np.ndarray:
         """One tensor of the checkpoint, read once."""
         if key not in self._values:
-            try:
-                value = self._checkpoint.get_tensor(key)
-            except (tf.errors.OpError, IndexError, RuntimeError, ValueError) as error:
-                raise InputError(
-                    f"The weights in {self.folder / 'variables'} are truncated or damaged "
-                    f"({getattr(error, 'message', error)}). Copy or export the model again."
-                ) from None
-            # NumPy's own bytes type would drop trailing zeros.
-            self._values[key] = np.asarray(value, object if isinstance(value, bytes) else None)
-            self._values[key].flags.writeable = False
+            self._values[key] = self._read(key)
         return self._values[key]
+
+    def checkpoint(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Every tensor that an array can hold, in the order of their keys. None of them is kept."""
+        dtypes = {} if self._checkpoint is None else self._checkpoint.get_variable_to_dtype_map()
+        for key, dtype in sorted(dtypes.items()):
+            if dtype.is_numpy_compatible:
+                yield key, self._values[key] if key in self._values else self._read(key)
+
+    def _read(self, key: str) -> np.ndarray:
+        try:
+            value = self._checkpoint.get_tensor(key)
+        except (tf.errors.OpError, IndexError, RuntimeError, ValueError) as error:
+            raise InputError(
+                f"The weights in {self.folder / 'variables'} are truncated or damaged "
+                f"({getattr(error, 'message', error)}). Copy or export the model again."
+            ) from None
+        # NumPy's own bytes type would drop trailing zeros.
+        array = np.asarray(value, object if isinstance(value, bytes) else None)
+        array.flags.writeable = False
+        return array
 
     def _open_checkpoint(self) -> tf.compat.v1.train.NewCheckpointReader:
         folder = self.folder / "variables"
