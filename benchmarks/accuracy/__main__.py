@@ -17,8 +17,11 @@ from tftrt_ext.segments import Segment
 
 _COLUMNS = (
     "Model | Conversion | Backend | Nodes | Quantized multiply-adds | Relative error | "
-    "Cosine distance | Mean by example | Worst | Top-1 agreement | Seconds to build"
+    "Cosine distance | Mean by example | Worst | Centred | Top-1 agreement | Where clear | "
+    "Seconds to build"
 )
+
+_CLEAR_MARGIN = 1.0
 
 
 def parse() -> argparse.Namespace:
@@ -27,6 +30,7 @@ def parse() -> argparse.Namespace:
     add("names", nargs="+", choices=models.NAMES)
     add("--models", type=Path, required=True, help="where SavedModels are, or are exported to")
     add("--images", type=Path, help="crops from `python -m benchmarks.accuracy.samples FILE.npz`")
+    add("--part", choices=("test", "validation"), default="test", help="what to measure on")
     add("--test-batches", type=int, help="test on only this many batches of 8")
     add("--precisions", nargs="+", default=["INT8"], type=str.upper)
     add("--algorithms", nargs="+", default=[None], help="calibration algorithms to compare")
@@ -37,23 +41,29 @@ def parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def data(name: str, images: Path | None) -> tuple[samples.Batches, samples.Batches]:
+def data(name: str, images: Path | None, part: str) -> list[samples.Batches]:
+    """The batches to calibrate on, and those to measure on."""
     if name not in models.IMAGE_MODELS:
-        return samples.sentence_batches("calibration"), samples.sentence_batches("test")
+        return [samples.sentence_batches(key) for key in ("calibration", part)]
     crops = np.load(images) if images else samples.photographs()
-    return samples.image_batches(crops["calibration"], name), samples.image_batches(
-        crops["test"], name
-    )
+    return [samples.image_batches(crops[key], name) for key in ("calibration", part)]
 
 
 def figures(actual: np.ndarray, expected: np.ndarray) -> list[str]:
     distances = cosine_distances(expected, actual, shortest=2)
+    # An offset that all logits share changes no probability, but shrinks a cosine distance.
+    centred = [(logits - logits.mean(1, keepdims=True)).ravel() for logits in (expected, actual)]
+    agrees = actual.argmax(1) == expected.argmax(1)
+    second, first = np.sort(expected, axis=1)[:, -2:].T
+    clear = first - second > _CLEAR_MARGIN
     return [
         f"{np.linalg.norm(actual - expected) / np.linalg.norm(expected):.2g}",
         f"{cosine_distances(expected.ravel(), actual.ravel())[0]:.2g}",
         f"{distances.mean():.2g}",
         f"{distances.max():.2g}",
-        f"{np.mean(actual.argmax(1) == expected.argmax(1)):.1%}",
+        f"{cosine_distances(*centred)[0]:.2g}",
+        f"{agrees.mean():.1%}",
+        f"{agrees[clear].sum()} of {clear.sum()}",
     ]
 
 
@@ -70,7 +80,7 @@ def quantized_share(segments: list[Segment]) -> str:
 def measure(name: str, options: argparse.Namespace, scratch: Path) -> list[str]:
     """Prints a model's rows, and returns remarks to print under the table."""
     source = models.exported(name, options.models)
-    calibration, test = data(name, options.images)
+    calibration, test = data(name, options.images, options.part)
     test = test[: options.test_batches]
     expected = answer.logits(source, test)
     remarks = []

@@ -1,4 +1,7 @@
-"""Real photographs and short reviews, each split so that calibration never sees the test part."""
+"""Real photographs and short reviews, in three parts.
+
+"test" shares no photograph and no clause with the others. Defaults are chosen on "validation".
+"""
 
 from __future__ import annotations
 
@@ -11,9 +14,11 @@ from benchmarks.accuracy.models import TEXT_MODEL
 
 Batches = list[dict[str, np.ndarray]]
 
+_CALIBRATED = "astronaut coffee china hubble_deep_field camera immunohistochemistry"
 _PHOTOGRAPHS = {
-    "calibration": (64, "astronaut coffee china hubble_deep_field camera immunohistochemistry"),
+    "calibration": (64, _CALIBRATED),
     "test": (192, "chelsea rocket stereo_motorcycle flower retina coins"),
+    "validation": (96, f"{_CALIBRATED} brick cell clock gravel moon page"),
 }
 # A model wrote these. They carry no labels: the measure is agreement with the original.
 _CLAUSES = (
@@ -94,8 +99,8 @@ def sentence_batches(part: str) -> Batches:
     from keras_hub.tokenizers import DistilBertTokenizer
 
     tokenizer = DistilBertTokenizer(hf_hub_download(TEXT_MODEL, "vocab.txt"), lowercase=True)
-    clauses = _CLAUSES[:16] if part == "calibration" else _CLAUSES[16:]
-    rng = np.random.default_rng(0)
+    clauses = _CLAUSES[16:] if part == "test" else _CLAUSES[:16]
+    rng = np.random.default_rng(int(part == "validation"))
     batches = []
     for length in (1, 6, 2, 4, 3, 5) * (3 if part == "calibration" else 2):
         rows = []
