@@ -5,6 +5,7 @@ import io
 import numpy as np
 import onnx_ir as ir
 import pytest
+import tensorflow as tf
 
 from tests.calibration import nets
 from tests.calibration.nets import batches, calibrate, residual_net, scales
@@ -50,6 +51,24 @@ def test_a_file_object_is_read_afresh_by_each_build(kind):
     file.truncate(0)
     with pytest.raises(InputError, match="INT8 needs data"):
         calibrate(residual_net(), None, cache=file)
+
+
+def test_a_gfile_is_written_and_read(tmp_path):
+    with tf.io.gfile.GFile(str(tmp_path / "cache"), "wb") as file:
+        expected = calibrate(residual_net(), DATA, cache=file).notes["ranges"]
+    with tf.io.gfile.GFile(str(tmp_path / "cache"), "rb") as file:
+        assert calibrate(residual_net(), None, cache=file).notes["ranges"] == expected
+
+
+def test_what_is_no_open_file_is_not_called_damaged(path):
+    with open(path) as file:
+        settings = calibration.Settings("INT8", cache=file)
+    with pytest.raises(InputError, match=r"is a closed file.*ranges é\.json"):
+        calibration.needs_data([residual_net()], settings)
+    with pytest.raises(InputError, match="must be a path or a file object, not 3"):
+        calibration.merge_calibration_caches([3], path)
+    with pytest.raises(InputError, match="destination must be a path"):
+        calibration.write_tensorrt_calibration_cache(path, None)
 
 
 def test_a_cache_that_cannot_be_written_is_a_warning(tmp_path):

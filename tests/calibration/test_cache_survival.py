@@ -89,6 +89,16 @@ def test_the_stored_search_survives_other_lowering_rules(build, monkeypatch):
     lower_differently(monkeypatch)
     (after,) = build(max_error=5e-5)
     assert in_float(after) == in_float(before) != []
+    assert len(after.notes["budget"]["moved"]) == len(in_float(after))
+
+
+def test_tensorrts_format_holds_only_tensorflows_names(build, tmp_path, monkeypatch):
+    before = build(DATA)
+    tftrt_ext.write_tensorrt_calibration_cache(tmp_path / "cache", tmp_path / "cache")
+    lines = (tmp_path / "cache").read_text().splitlines()[1:]
+    assert sorted(line.split(": ")[0] for line in lines) == ["Relu_1:0", "Softplus:0", "x:0"]
+    lower_differently(monkeypatch)
+    assert ranges(build(DATA)) == pytest.approx(ranges(before))
 
 
 def test_a_cache_survives_a_new_rule_that_joins_engine_nodes(build, monkeypatch):

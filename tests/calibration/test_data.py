@@ -39,6 +39,14 @@ class OnlyDLPack:
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
+class Indexed:
+    def __len__(self):
+        return len(PARTS)
+
+    def __getitem__(self, index):
+        return ROWS[2 * index : 2 * index + 2]  # Past the end it is empty, and raises nothing.
+
+
 def read(source, signatures=ONE):
     with Data(source, signatures) as data:
         return [batch for _, batch in data]
@@ -55,6 +63,8 @@ def read(source, signatures=ONE):
         lambda: tf.data.Dataset.from_tensor_slices(ROWS).batch(2),
         lambda: iter(tf.data.Dataset.from_tensor_slices({"x": ROWS}).batch(2)),
         lambda: {"serving_default": iter(PARTS)},
+        lambda: [{"x": tf.experimental.dlpack.to_dlpack(tf.constant(part))} for part in PARTS],
+        Indexed,
     ],
 )
 def test_every_source_gives_every_batch_in_order_on_every_pass(make):
@@ -90,6 +100,12 @@ def test_every_kind_of_batch(wrap, rows):
     np.testing.assert_array_equal(batch["x"], rows, strict=True)
 
 
+def test_a_capsule_that_was_already_read_is_named():
+    capsule = tf.experimental.dlpack.to_dlpack(tf.constant(ROWS))
+    with pytest.raises(InputError, match=r"batch 1, input 'x'.*at most once"):
+        read([capsule, capsule])
+
+
 def test_several_inputs_by_position_or_by_name():
     named = collections.namedtuple("Batch", ["x", "ids"])(ROWS, IDS)
     for batch in read([(IDS.astype(np.int64), ROWS), {"x": ROWS, "ids": IDS.tolist()}, named], TWO):
@@ -117,6 +133,7 @@ def test_data_keyed_by_signature():
         ({"x": ROWS, "ids": IDS, "label": IDS}, " has the unknown input 'label'"),
         ((IDS, ROWS, IDS), " has 3 input.*takes 2.*labels"),
         (ROWS, " has 1 input"),
+        ((ROWS, IDS), r", input 'ids' has dtype.*By position, the inputs are \['ids', 'x'\]"),
         ((IDS, ROWS[0]), ", input 'x' has rank 1.*batch dimension"),
         ((IDS, ROWS.T), r", input 'x' has shape \(2, 5\)"),
         ((IDS + 0.5, ROWS), ", input 'ids' has dtype float64, but the signature takes int32"),

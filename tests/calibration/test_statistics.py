@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from tests.calibration import nets
-from tests.calibration.nets import Net, batches, calibrate, relative_error, run
+from tests.calibration.nets import Net, batches, calibrate, relative_error, residual_net, run
 from tftrt_ext.calibration import algorithms
 from tftrt_ext.calibration.statistics import MAX_GROUPS, Channels, Histogram, Statistics
+from tftrt_ext.errors import TftrtWarning
 
 ALGORITHMS = ["minmax", "percentile", "entropy", "mse"]
 FLOATS = arrays.arrays(
@@ -117,6 +118,14 @@ def test_a_shape_seen_once_is_as_accurate_as_the_common_one(algorithm):
         for x in (batches(64, length, 32, seed=5)[0] for length in (16, 48))
     )
     assert rare < 0.03 and rare < 1.5 * common
+
+
+def test_data_of_nothing_but_zeros_gives_a_warning(recwarn):
+    zeros = np.zeros((2, 3, 8, 8), np.float32)
+    calibrate(residual_net(), [zeros, zeros + 1, zeros])
+    assert not [warning for warning in recwarn if warning.category is TftrtWarning]
+    with pytest.warns(TftrtWarning, match="all zeros"):
+        calibrate(residual_net(), [zeros, zeros])
 
 
 def test_memory_does_not_grow_with_the_number_of_batches():

@@ -19,9 +19,24 @@ _DLPACK_CPU = 1
 def check(batch: Any, specs: Mapping[str, TensorSpec], where: str) -> Batch:
     """The arrays are copies, so the source may reuse its buffers. `where` names the batch."""
     named = _by_name(batch, specs, where)
-    return {
-        name: _array(named[name], spec, f"{where}, input {name!r}") for name, spec in specs.items()
-    }
+    try:
+        return {
+            name: _array(named[name], spec, f"{where}, input {name!r}")
+            for name, spec in specs.items()
+        }
+    except InputError as error:
+        if len(specs) > 1 and not isinstance(batch, Mapping):
+            raise InputError(f"{error} By position, the inputs are {list(specs)}.") from None
+        raise
+
+
+def holds_capsule(batch: Any) -> bool:
+    """A DLPack capsule can be read only once."""
+    if isinstance(batch, Mapping):
+        return any(map(holds_capsule, batch.values()))
+    if isinstance(batch, tuple | list):
+        return any(map(holds_capsule, batch))
+    return type(batch).__name__ == "PyCapsule"
 
 
 def _by_name(batch: Any, specs: Mapping[str, TensorSpec], where: str) -> Mapping[str, Any]:
@@ -73,7 +88,7 @@ def _check_names(given: list[Any], expected: list[str], where: str) -> None:
 def _array(value: Any, spec: TensorSpec, where: str) -> np.ndarray:
     try:
         array = _to_numpy(value, spec)
-    except (TypeError, ValueError, BufferError) as error:
+    except (TypeError, ValueError, BufferError, tf.errors.InvalidArgumentError) as error:
         raise InputError(f"{where} is not a dense tensor: {error}") from error
     is_literal = isinstance(value, list | tuple | int | float)
     array = _cast(array, spec.dtype, is_literal, where)

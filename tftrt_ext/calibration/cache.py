@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from tftrt_ext.calibration import algorithms
-from tftrt_ext.calibration.settings import File
+from tftrt_ext.calibration.settings import File, check_file
 from tftrt_ext.calibration.statistics import Channels, Histogram, Statistics
 from tftrt_ext.errors import InputError
 from tftrt_ext.profiles import Shapes
@@ -73,6 +73,7 @@ def describe(file: File) -> str:
 
 def read(file: File) -> Cache | TensorRTCache | None:
     """Reads the file afresh. None if it is missing or empty."""
+    check_file(file, "A calibration cache")
     try:
         text = _read_text(file)
         if not text:
@@ -122,6 +123,7 @@ def merge_calibration_caches(sources: Iterable[File], destination: File) -> None
     """Combine the caches of runs over parts of a data set, as if one run had seen it all."""
     if isinstance(sources, str | os.PathLike):
         raise InputError(f"sources must be a list of caches, not the one path {sources!r}.")
+    check_file(destination, "destination", "write")
     merged: Cache | None = None
     for source in sources:
         cache = _read_ours(source)
@@ -149,9 +151,11 @@ def merge_calibration_caches(sources: Iterable[File], destination: File) -> None
 
 def write_tensorrt_calibration_cache(source: File, destination: File) -> None:
     """Write the ranges of one of our caches in TensorRT's text format."""
+    check_file(destination, "destination", "write")
     ranges: dict[str, float] = {}
     for entry in _read_ours(source).entries:
-        for name, limit in entry.ranges.items():
+        for tensor, limit in entry.ranges.items():
+            name = entry.aliases.get(tensor, [tensor])[0]
             ranges[name] = max(limit, ranges.get(name, 0.0))
     lines = [f"{name}: {struct.pack('>f', limit / 127).hex()}\n" for name, limit in ranges.items()]
     _write_text(destination, "TRT-8600-EntropyCalibration2\n" + "".join(lines))
@@ -175,7 +179,8 @@ def _read_text(file: File) -> str:
             return Path(file).read_bytes().decode()
         except FileNotFoundError:
             return ""
-    if not getattr(file, "readable", lambda: True)():
+    # A GFile tells only by its mode.
+    if not getattr(file, "readable", lambda: getattr(file, "mode", "r") not in ("w", "wb"))():
         return ""
     if getattr(file, "seekable", lambda: False)():
         file.seek(0)
@@ -203,7 +208,7 @@ def _write_text(file: File, text: str) -> None:
         return
     if not hasattr(file, "write"):
         raise io.UnsupportedOperation("not writable")
-    if getattr(file, "seekable", lambda: False)():
+    if hasattr(file, "truncate") and getattr(file, "seekable", lambda: False)():
         file.seek(0)
         file.truncate()
     try:

@@ -6,10 +6,10 @@ import inspect
 import itertools
 import pickle
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import IO, Any
 
-from tftrt_ext.calibration.batches import Batch, check
+from tftrt_ext.calibration.batches import Batch, check, holds_capsule
 from tftrt_ext.errors import InputError
 from tftrt_ext.graph import TensorSpec
 
@@ -118,13 +118,18 @@ class _Stream:
             _check_iterable(items, f"{self._label} returned")
         # Any other function may hand out the same iterator each time.
         restarts = not isinstance(items, Iterator) or inspect.isgeneratorfunction(self._source)
+        if isinstance(items, list | tuple) and holds_capsule(items[:1]):
+            restarts = False
         if restarts or not self._reread:
             return self._checked(items)
         self._rest = self._checked(items)
         self._spool = tempfile.TemporaryFile(prefix="tftrt-data-")  # noqa: SIM115
         return self._replay(self._spool)
 
-    def _checked(self, items: Iterable[Any]) -> Iterator[Batch]:
+    def _checked(self, items: Any) -> Iterator[Batch]:
+        if isinstance(items, Sized) and not isinstance(items, Iterable):
+            # Such a loader need not raise IndexError at its end.
+            items = map(items.__getitem__, range(len(items)))  # type: ignore[index]
         for index, item in enumerate(items):
             yield check(item, self._specs, f"{self._label}: batch {index}")
 

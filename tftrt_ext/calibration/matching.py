@@ -88,6 +88,17 @@ def statistics_of(segment: Segment, stored: Cache) -> Statistics:
     return result
 
 
+def ranges_of(segment: Segment, ranges: Mapping[str, float]) -> dict[str, float]:
+    """From ranges by TensorFlow's tensor names, each with or without its ":0"."""
+    model = segment.forms["float"].model
+    aliases, found = _aliases(model), {}
+    for name in placement.measured_tensors(model):
+        names = (n for alias in (name, *aliases[name]) for n in (alias, alias.removesuffix(":0")))
+        if (given := next((n for n in names if n in ranges), None)) is not None:
+            found[name] = ranges[given]
+    return found
+
+
 def budget_to_store(result: Mapping[str, Any], segments: Sequence[Segment]) -> dict[str, Any]:
     """A search's result, with a place instead of each segment's name."""
     places = {segment.name: _places(segment)[0] for segment in segments}
@@ -103,7 +114,7 @@ def budget_of(result: Mapping[str, Any], segments: Sequence[Segment]) -> dict[st
     by_node: dict[tuple[str, ...], list[list[str]]] = {}
     for segment in segments:
         for layer in layers.find_layers(segment.forms["float"].model):
-            for place in _places(segment):
+            for place in set(map(tuple, _places(segment))):
                 now = [segment.name, layer.name]
                 by_name.setdefault((*place, layer.name), []).append(now)
                 by_node.setdefault((*place, _node_of(layer.name)), []).append(now)

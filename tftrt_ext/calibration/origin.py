@@ -37,7 +37,8 @@ def identify(plan: ModelPlan, settings: Settings) -> ModelPlan:
     for entry in plan.entries:
         for place, function in _functions(entry, [entry.signature]):
             for name in {at.segment for at in function.placements}:
-                places.setdefault(name, []).append(place)
+                if place not in places.setdefault(name, []):
+                    places[name].append(place)
     segments = tuple(
         dataclasses.replace(
             segment,

@@ -60,8 +60,8 @@ class Settings:
 
     def _check_values(self) -> None:
         cache, requests, budget = self.cache, self.live_requests, self.max_error
-        if not (cache is None or isinstance(cache, str | os.PathLike) or hasattr(cache, "read")):
-            raise InputError(f"calibration_cache must be a path or a file object, not {cache!r}.")
+        if cache is not None:
+            check_file(cache, "calibration_cache")
         if isinstance(requests, bool) or not isinstance(requests, numbers.Integral) or requests < 0:
             raise InputError(
                 f"live_calibration_requests must be a number of requests, not {requests!r}."
@@ -95,6 +95,13 @@ class Settings:
             raise InputError(
                 "live_calibration_requests contradicts use_calibration=False. Leave one out."
             )
+
+
+def check_file(file: Any, subject: str, method: str = "read") -> None:
+    if not (isinstance(file, str | os.PathLike) or hasattr(file, method)):
+        raise InputError(f"{subject} must be a path or a file object, not {file!r}.")
+    if getattr(file, "closed", False):
+        raise InputError(f"{subject} is a closed file: {file!r}. Keep it open, or pass its path.")
 
 
 def _patterns(given: Any) -> tuple[str, ...]:

@@ -6,11 +6,12 @@ import dataclasses
 import itertools
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tftrt_ext import precision
 from tftrt_ext.calibration import budget, cache, matching, passes
+from tftrt_ext.calibration.batches import Batch
 from tftrt_ext.calibration.data import Data
 from tftrt_ext.calibration.passes import SeenShapes, Staged
 from tftrt_ext.calibration.plan import Plan
@@ -112,7 +113,7 @@ def _quantize(
     if data is not None and calibrates:
         kept = held_out.split(data) if searches else data
         known.statistics, known.devices = passes.observe(
-            staged, segments, kept, shapes, histograms=True, total=data.count
+            staged, segments, _warning_of_zeros(kept), shapes, histograms=True, total=data.count
         )
         for name, seen in known.statistics.items():
             seen.shapes = Counter(shapes.get(name, seen.shapes))
@@ -178,7 +179,7 @@ def _read_cache(segments: Sequence[Segment], settings: Settings) -> _Known:
     if stored is None:
         return _Known()
     if isinstance(stored, cache.TensorRTCache):
-        ranges = {segment.name: _match(segment, stored.ranges) for segment in segments}
+        ranges = {segment.name: matching.ranges_of(segment, stored.ranges) for segment in segments}
         wanted = [n for s in segments for n in placement.measured_tensors(s.forms["float"].model)]
         if wanted and not any(ranges.values()):
             raise InputError(
@@ -211,15 +212,6 @@ def _budget_request(settings: Settings) -> list[Any]:
     ]
 
 
-def _match(segment: Segment, ranges: Mapping[str, float]) -> dict[str, float]:
-    return {
-        name: ranges[alias]
-        for name in placement.measured_tensors(segment.forms["float"].model)
-        for alias in (name.removesuffix(":0"), name)
-        if alias in ranges
-    }
-
-
 def _write_cache(known: _Known, segments: Sequence[Segment], settings: Settings) -> None:
     if settings.cache is None:
         return
@@ -242,6 +234,20 @@ def _warn_of_idle_patterns(segments: Sequence[Segment], settings: Settings) -> N
                 f"keep_float: {pattern!r} matches no converted node's name or op type. "
                 "A pattern must match a whole name, as '*/dense_1/*' does."
             )
+
+
+def _warning_of_zeros(batches: Iterable[tuple[str, Batch]]) -> Iterator[tuple[str, Batch]]:
+    """TF-TRT scripts give zeros as `input_fn`, which calibrates if nothing else does."""
+    has_values = has_content = False
+    for key, batch in batches:
+        has_values = has_values or any(array.size for array in batch.values())
+        has_content = has_content or any(array.any() for array in batch.values())
+        yield key, batch
+    if has_values and not has_content:
+        _warn(
+            "The calibration data is all zeros, so its ranges will clip real requests. "
+            "Pass real examples as calibration_input_fn."
+        )
 
 
 def _warn_of_budget(result: Mapping[str, Any]) -> None:
