@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tftrt_ext import lowering
+from tftrt_ext import lowering, precision
 from tftrt_ext.graph import Graph, Ref, Region, Shape
 from tftrt_ext.savedmodel import control_flow
 from tftrt_ext.savedmodel.analysis import Analysis, analyse
@@ -245,7 +245,7 @@ class _Planner:
                 name=f"TRTEngineOp_{len(self._lowered):03d}_{content[:8]}",
                 inputs=tuple(binding for _, binding in lowered.inputs),
                 outputs=lowered.outputs,
-                forms={"float": Form(lowered.model)},
+                forms={"float": Form(precision.without_clips(lowered.model))},
                 needs_int64=lowered.needs_int64,
                 fallback_weights=tuple(fallback_weights(graph, region).values()),
                 options=self._policy.options,

@@ -83,8 +83,6 @@ def test_int8_agrees_with_the_cpu_backend(make, shape, request, tmp_path, on_cpu
     listing = inspection.describe(layers)
     print(listing)
     on_ort, exact = (run(segment, form, data[0]) for form in ("weak", "float"))
-    if make is nets.activations_net:
-        print(list(map(relative_error, np.split(actual, 10, 1), np.split(exact, 10, 1))))
     # Half precision flips some roundings, so the two differ by about as much as either errs.
     assert relative_error(actual, on_ort) < 1.2 * relative_error(on_ort, exact), listing
     assert relative_error(actual, exact) < 1.3 * relative_error(on_ort, exact), listing

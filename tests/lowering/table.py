@@ -366,6 +366,12 @@ def _masked_twice(x, mask):
     return tf.where(mask, tf.nn.softmax(tf.where(mask, scores, -1e9)), 0) @ heads
 
 
+def _lstm_cell(x, state, carry):
+    gates = tf.split(x @ weights(8, 24) + state @ weights(6, 24) + weights(24), 4, 1)
+    carry = tf.sigmoid(gates[1]) * carry + tf.sigmoid(gates[0]) * tf.tanh(gates[2])
+    return tf.sigmoid(gates[3]) * tf.tanh(carry), carry
+
+
 _attention = layer("MultiHeadAttention", 2, 4)
 _causal = layer("MultiHeadAttention", 2, 4)
 
@@ -391,6 +397,7 @@ LINEAR = [
         lambda x: _op("BatchMatMulV3", x, weights(3, 1, 8, 2), Tout=tf.float32),
         SEQUENCE,
     ),
+    Case("LSTM cell", _lstm_cell, Tensor("b 8"), X, Y),
     Case("tensordot", lambda x: tf.tensordot(x, weights(6, 4, 2, 3), 2), FIXED),
     *(
         Case(
@@ -801,7 +808,27 @@ _fake = tf.quantization.fake_quant_with_min_max_vars
 _fake_channels = tf.quantization.fake_quant_with_min_max_vars_per_channel
 _RANGES = np.array([0.3, 0.5, 0.7], "float32")
 
+
+def _clipped_between_convolutions(x, clip):
+    """Each step is a power of two, so the order of the sums cannot change a rounding."""
+
+    def grid(y):
+        return _op("QuantizeAndDequantizeV2", y, -2.0, 127 / 64, range_given=True)
+
+    y = clip(tf.nn.conv2d(grid(x), grid(weights(3, 3, 16, 16)), 1, "SAME"))
+    return tf.nn.conv2d(grid(y), grid(weights(1, 1, 16, 16)), 1, "SAME")
+
+
 QUANTIZATION = [
+    *(
+        Case(label, partial(_clipped_between_convolutions, clip=clip), Tensor("b 8 6 16"))
+        for label, clip in {
+            "ReLU6 before a grid": tf.nn.relu6,
+            "clip before a grid": lambda y: tf.clip_by_value(y, -0.5, 0.75),
+            "clip from 0 before a grid": lambda y: tf.clip_by_value(y, 0, 0.75),
+            "minimum of ReLU before a grid": lambda y: tf.minimum(tf.nn.relu(y), 0.75),
+        }.items()
+    ),
     Case(
         "FakeQuantWithMinMaxArgs", lambda x: _op("FakeQuantWithMinMaxArgs", x, min=-0.3, max=1.5), X
     ),

@@ -59,6 +59,12 @@ def test_form(name, ops):
     assert lowered(name).ops == ops
 
 
+def test_only_a_residual_from_another_input_is_kept_from_fusing():
+    assert lowered("LSTM cell").counts["Sub"] == 1
+    for name in ("resnet50", "efficientnet_b0", "convnext_tiny", "vit_b16", "bert_base"):
+        assert "Neg" not in whole(name).ops, name
+
+
 def test_a_bias_folds_into_a_1d_convolution():
     assert "Add" not in lowered("Conv1D").ops
 

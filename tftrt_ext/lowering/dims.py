@@ -110,6 +110,17 @@ def terms_of(dim: Dim) -> Mapping[tuple[Atom, ...], int]:
     return dim.terms if isinstance(dim, Expr) else {(): int(dim)}
 
 
+def origins(dim: Dim) -> set[Atom]:
+    """The sizes and items of tensors that it is computed from."""
+    found: set[Atom] = set()
+    pending = [dim]
+    while pending:
+        for atom in {atom for atoms in terms_of(pending.pop()) for atom in atoms} - found:
+            found.add(atom)
+            pending += () if atom.kind in ("size", "item") else atom.args
+    return {atom for atom in found if atom.kind in ("size", "item")}
+
+
 def _normal(terms: Mapping[tuple[Atom, ...], int]) -> Dim:
     kept = {atoms: factor for atoms, factor in terms.items() if factor}
     return Expr(kept) if any(kept) else kept.get((), 0)

@@ -4,7 +4,7 @@ Exporters order the arithmetic in many ways. So we find the one telling op, mult
 follows it, and compare coefficients:
 
     layer norm:  g x r - g m r + b,   with m = mean(x) and r = 1 / sqrt(variance(x) + epsilon)
-    GELU:        x / 2 + x erf(x / sqrt 2) / 2  =  x erfc(-x / sqrt 2) / 2
+    GELU:        x / 2 - x erf(-x / sqrt 2) / 2  =  x erfc(-x / sqrt 2) / 2
 """
 
 from __future__ import annotations
@@ -143,13 +143,12 @@ def _gelu(value: Value, leaf: Value) -> Value | None:
     if leaf.op != "Erf" and not isinstance(hint, Erfc):
         return None
     x = argument = hint.argument if isinstance(hint, Erfc) else leaf.operand()
-    slope = math.sqrt(0.5) * (1 if hint is None else -1)
-    while not _has(_expand(argument, {x: "x"}), x=slope):
+    while not _has(_expand(argument, {x: "x"}), x=-math.sqrt(0.5)):
         free = [v for v in x.inputs if v is not None and v.const is None]
         if x.op not in _ARITHMETIC or len(free) != 1:
             return None
         x = free[0]
-    expected = {"ex": 0.5, "x": 0.5} if hint is None else {"ex": 0.5}
+    expected = {"ex": -0.5, "x": 0.5} if hint is None else {"ex": 0.5}
     if not _has(_expand(value, {x: "x", leaf: "e"}), **expected):
         return None
     return x * (x.graph.op("Erf", x / math.sqrt(2)) + 1) * 0.5

@@ -14,7 +14,7 @@ from tftrt_ext.precision.quantize import Recipe, quantize
 from tftrt_ext.precision.work import multiply_adds
 from tftrt_ext.segments import Form
 
-__all__ = ["Recipe", "forms", "multiply_adds"]
+__all__ = ["Recipe", "forms", "multiply_adds", "without_clips"]
 
 
 def forms(

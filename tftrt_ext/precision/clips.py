@@ -1,13 +1,15 @@
 """Take every Clip out of a graph that holds Q/DQ pairs.
 
 TensorRT 8.6 moves a QuantizeLinear above a Clip, and then clips the integers at the float bounds.
-The pair usually saturates there anyway, so that ReLU6 is a plain Relu, which fuses everywhere.
+It does the same to a Relu and a Min, which it first joins into a Clip. The pair usually saturates
+at the upper bound anyway, so that ReLU6 is a plain Relu, which fuses everywhere.
 """
 
 from __future__ import annotations
 
 import math
 
+import numpy as np
 import onnx_ir as ir
 
 from tftrt_ext.precision.editing import FLOAT, FLOAT16, Editor, constant, operand, readers
@@ -15,12 +17,19 @@ from tftrt_ext.precision.editing import FLOAT, FLOAT16, Editor, constant, operan
 
 def without_clips(model: ir.Model) -> ir.Model:
     """An equivalent graph, or the same one if it lacks pairs or clips."""
-    if not {"Clip", "QuantizeLinear"} <= {node.op_type for node in model.graph}:
+    kinds = {node.op_type for node in model.graph}
+    if "QuantizeLinear" not in kinds or not kinds & {"Clip", "Min"}:
         return model
     editor = Editor(model)
     for node in list(editor.graph):
         if node.op_type == "Clip" and node.outputs[0].dtype in (FLOAT, FLOAT16):
             _replace(editor, node)
+    for node in editor.graph:
+        if node.op_type == "Relu" and any(n.op_type == "Min" for n, _ in readers(node.outputs[0])):
+            dtype = node.outputs[0].dtype or FLOAT
+            node.op_type = "Max"
+            node.resize_inputs(2)
+            node.replace_input_with(1, editor.constant("zero", np.zeros((), dtype.numpy())))
     return editor.finish()
 
 

@@ -22,9 +22,8 @@ def _same_as(onnx_op: str, *op_types: str) -> None:
 
 for _op in ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cos", "Cosh", "Sin", "Sinh", "Tan"):
     _same_as(_op)
-for _op in ("Ceil", "Elu", "Erf", "Exp", "Floor", "Log", "Selu", "Sigmoid", "Softsign", "Sqrt"):
+for _op in ("Ceil", "Elu", "Exp", "Floor", "Log", "Sigmoid", "Softsign", "Sqrt", "Tanh"):
     _same_as(_op)
-_same_as("Tanh")
 _same_as("Reciprocal", "Reciprocal", "Inv")
 
 
@@ -122,6 +121,12 @@ def expm1(graph: Builder, x: Value) -> Value:
     return where(abs(x) < 0.4, series, graph.op("Exp", x) - 1)
 
 
+@lowers("Erf", dtypes=FLOATS)
+def erf(graph: Builder, x: Value) -> Value:
+    # TensorRT takes what is only near a GELU for one. The signs hide it; a true one is recognised.
+    return -graph.op("Erf", -x)
+
+
 @lowers("Erfc", dtypes=FLOATS)
 def erfc(graph: Builder, x: Value) -> Value:
     """Keeps its relative accuracy in the tail. Within a GELU it becomes `Erf`."""
@@ -153,6 +158,12 @@ def relu6(graph: Builder, x: Value) -> Value:
 @lowers("LeakyRelu", dtypes=FLOATS)
 def leaky_relu(graph: Builder, x: Value, *, alpha: float) -> Value:
     return graph.op("LeakyRelu", x, alpha=alpha)
+
+
+@lowers("Selu", dtypes=FLOATS)
+def selu(graph: Builder, x: Value) -> Value:
+    # TensorRT's defaults for these have only five digits.
+    return graph.op("Selu", x, alpha=1.6732632423543772, gamma=1.0507009873554805)
 
 
 @lowers("Softplus", dtypes=FLOATS)

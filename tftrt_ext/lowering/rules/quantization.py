@@ -29,8 +29,11 @@ def _clip(x: Value, low: np.ndarray, high: np.ndarray, axis: int) -> Value:
 
 def _int8(x: Value, step: np.ndarray, axis: int, narrow: bool) -> Value:
     graph = x.graph
-    if narrow and layout.stored(x)[0].op != "Relu":  # QuantizeLinear would go down to -128.
-        x = _clip(x, step * -127, step * 127, axis)
+    if x.const is not None:  # Where TensorRT runs a layer in float, it leaves weights unrounded.
+        steps = _along(x, step, axis).const
+        x = graph.constant(np.clip(np.rint(x.const / steps), narrow - 128, 127) * steps, x.dtype)
+    elif narrow and layout.stored(x)[0].op != "Relu":  # QuantizeLinear would go down to -128.
+        x = graph.op("Max", x, _along(x, step * -127, axis))
     source, perm = layout.stored(x)
     attrs = {"axis": perm[axis]} if step.ndim else {}
     scaling = [graph.constant(step, "float32"), graph.constant(np.zeros_like(step), "int8")]

@@ -26,6 +26,7 @@ from tftrt_ext.lowering.value import (
 )
 
 _MAX_K = 3840
+_PRODUCT_ROUNDS = 16
 
 
 def _axes(x: Value, axes: Value) -> list[int]:
@@ -66,8 +67,10 @@ def _integer_sum(x: Value, axes: Sequence[int]) -> Value:
 
 
 def _integer_product(x: Value, axis: int) -> Value:
-    """Multiply the halves until one element is left, which 31 rounds do for any length."""
-    for _ in range(31):
+    """Multiply the halves until one element is left. TensorRT's sizes overflow with 31 rounds."""
+    if (x.static_shape[axis] or 0) > 2**_PRODUCT_ROUNDS:
+        raise Unsupported(f"an integer product takes at most {2**_PRODUCT_ROUNDS} factors")
+    for _ in range(_PRODUCT_ROUNDS):
         size = x.shape[axis]
         if size == 1:
             break
@@ -90,6 +93,7 @@ def reduce_sum(graph: Builder, x: Value, axes: Value, *, keep_dims: bool) -> Val
 
 @lowers("Prod", dtypes=NUMBERS)
 def reduce_prod(graph: Builder, x: Value, axes: Value, *, keep_dims: bool) -> Value:
+    """For integers, an axis of more than 65,536 elements falls back."""
     return _reduce("ReduceProd", x, _axes(x, axes), keep_dims, 1)
 
 
