@@ -170,7 +170,7 @@ def test_bad_requests_fall_back_and_the_next_one_works(backend, start):
 
 def test_a_slice_that_is_not_aligned_and_an_empty_output(backend, strict, start):
     text = """(float[n,32] x) => (float[n,16] y, float[m,32] rest) {
-        p = MatMul(x, w) y = Relu(p) rest = Slice(x, zero, end) }"""
+        p = MatMul(x, w) y = Relu(p) rest = Slice(x, zero, end, zero) }"""
     model = support.model(text, w=support.WEIGHTS, zero=np.array([0]), end=np.array([-3]))
     node = start(support.segment(model, profiles=(batches(3, 8),)))
     whole = tf.identity(rows(9))
@@ -188,14 +188,16 @@ def test_many_threads_get_their_own_answers(backend, strict, start, monkeypatch,
     rng = np.random.default_rng(0)
     images = [rng.normal(size=(1 + i % 4, 32, 8, 5 + i % 3)).astype("f") for i in range(48)]
     cases = [(x, answer(x)) for x in images] * 20
-    before = runtime.cuda_graph_launches()
-    with ThreadPoolExecutor(8) as pool:
-        errors = list(pool.map(lambda c: relative_error(node.answer(c[0])[0], c[1]), cases))
 
-    assert max(errors) < 1e-5
-    assert counts(segment) == {"engine_runs": len(cases), "engines_built": 1}
-    launches = runtime.cuda_graph_launches() - before
-    assert launches > len(cases) / 2 if graphs else launches == 0
+    # The first round races with the recording of graphs, and the second records those left over.
+    for threads, requests in (8, cases), (1, cases[:48]), (8, cases):
+        before = runtime.cuda_graph_launches()
+        with ThreadPoolExecutor(threads) as pool:
+            errors = pool.map(lambda c: relative_error(node.answer(c[0])[0], c[1]), requests)
+        assert max(errors) < 1e-5
+
+    assert counts(segment) == {"engine_runs": 2 * len(cases) + 48, "engines_built": 1}
+    assert runtime.cuda_graph_launches() - before == (len(cases) if graphs else 0)
 
 
 def test_a_cuda_graph_follows_buffers_that_move(backend, strict, start):
@@ -259,7 +261,10 @@ def test_running_out_of_memory_costs_only_that_request(tmp_path):
 
 @pytest.mark.parametrize("option", ["hardware_compatible", "version_compatible"])
 def test_compatible_plans_load(backend, strict, start, option):
-    segment = start(dense(profiles=(batches(1, 4),), **{option: True})).with_plans()
+    node = start(dense(profiles=(batches(1, 4),), **{option: True}))
+    if isinstance(message := node.plans()[0], str) and "libnvinfer_lean" in message:
+        pytest.skip("TensorRT's lean runtime is not on the library path")
+    segment = node.with_plans()
     assert "+" in segment.plans[0].target
     assert relative_error(start(segment).answer(rows(2))[0], dense_answer(rows(2))) < 1e-5
     assert counts(segment) == {"engine_runs": 1, "engines_loaded": 1}
@@ -268,7 +273,7 @@ def test_compatible_plans_load(backend, strict, start, option):
 def test_the_builder_says_why_it_fails(backend, start):
     model = support.model("(float[n,3,3] x) => (float[n] y) { y = Det(x) }")
     (message,) = start(support.segment(model, profiles=(Profile.exact(((1, 3, 3),)),))).plans()
-    assert "Det" in message
+    assert "cannot parse the graph" in message and "Plugin not found" in message
     if is_32_bit(backend):
         (message,) = start(dense(precision="BF16", profiles=(batches(1),))).plans()
         assert "TensorRT 10 or later" in message

@@ -34,6 +34,7 @@ _ONNX_TYPES = {
     "INT64": ir.DataType.INT64,
     "BOOL": ir.DataType.BOOL,
 }
+_MISMATCH = "the inputs' shapes do not go together"
 
 
 class _Errors(threading.local):
@@ -309,12 +310,16 @@ class _Context:
                 shaped = context.set_input_shape(tensor.name, tensor.shape)
                 _errors.require(shaped, f"TensorRT refused {tensor.name}")
         self._bind(inputs)
-        try:
-            context.infer_shapes()
-        except RuntimeError:
-            _errors.require(False, "the inputs' shapes do not go together")
-        for tensor in outputs:
-            tensor.set_shape(context.get_tensor_shape(tensor.name))
+        # In 8.6, infer_shapes() crashes where it should raise. Asking for a shape infers them too.
+        if self._fixed_scratch is None:
+            try:
+                context.infer_shapes()
+            except RuntimeError:
+                _errors.require(False, _MISMATCH)
+        shapes = [context.get_tensor_shape(tensor.name) for tensor in outputs]
+        _errors.require(not _errors.messages, _MISMATCH)
+        for tensor, shape in zip(outputs, shapes, strict=True):
+            tensor.set_shape(shape)
         if self._fixed_scratch is None:
             return context.update_device_memory_size_for_shapes()
         return self._fixed_scratch

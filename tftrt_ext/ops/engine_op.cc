@@ -10,11 +10,12 @@
 namespace tftrt_ext {
 namespace {
 
-// When `ok` is false the outputs are empty, and the graph must compute them another way.
+// When `ok` is 0 the outputs are empty, and the graph must compute them another way. It is no
+// bool, which TensorFlow would copy to the GPU to branch on, and so wait for the engine's work.
 REGISTER_OP("TftrtExt>TRTEngineOp")
     .Input("inputs: Tin")
     .Input("shape_values: Tshape")
-    .Output("ok: bool")
+    .Output("ok: int32")
     .Output("outputs: Tout")
     .Attr("segment: string")
     .Attr("Tin: list(type) >= 0")
@@ -104,7 +105,7 @@ class EngineOp final : public SegmentKernel {
     OP_REQUIRES(context, outcome != Node::Outcome::kError,
                 absl::FailedPreconditionError(request.error));
     const bool answered = outcome == Node::Outcome::kAnswered;
-    context->set_output(0, answered ? true_ : false_);
+    context->set_output(0, answered ? one_ : zero_);
     request.SetOutputs(answered);
   }
 
@@ -126,8 +127,8 @@ class EngineOp final : public SegmentKernel {
   }
 
   tf::DataTypeVector shape_types_;
-  const tf::Tensor true_{true};
-  const tf::Tensor false_{false};
+  const tf::Tensor one_{int32_t{1}};
+  const tf::Tensor zero_{int32_t{0}};
 };
 
 REGISTER_KERNEL_BUILDER(Name("TftrtExt>TRTEngineOp").Device(tf::DEVICE_CPU), EngineOp);

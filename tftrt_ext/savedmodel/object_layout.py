@@ -48,15 +48,28 @@ class ObjectLayout:
         for key in keys:
             saved = nodes[signatures[key]].bare_concrete_function
             wrapper = saved.concrete_function_name
-            for name in (wrapper, *library.callees(library.functions[wrapper].node_def)):
+            for name, keywords in self._with_callees(wrapper, saved.argument_keywords):
                 if name in found or name not in self._objects.concrete_functions:
                     continue
                 flat = library.inlined(name)
                 if not needs_xla(flat):
-                    keywords = saved.argument_keywords if name == wrapper else ()
-                    inputs = dict(zip(keywords, flat.args, strict=False))
+                    inputs = {keyword: flat.args[place] for keyword, place in keywords.items()}
                     found[name] = Entry(name, key, flat, self._values(name, flat), inputs)
         return list(found.values())
+
+    def _with_callees(
+        self, wrapper: str, keywords: Sequence[str]
+    ) -> Iterator[tuple[str, dict[str, int]]]:
+        """Each comes with the place, among its arguments, of the signature's inputs."""
+        library = self._source.library
+        function = library.functions[wrapper]
+        args = [arg.name for arg in function.signature.input_arg]
+        named = dict(zip(args, keywords, strict=False))
+        yield wrapper, {keyword: place for place, keyword in enumerate(named.values())}
+        for node in function.node_def:
+            given = node.input if node.op in CALLS else ()
+            places = {named[arg]: place for place, arg in enumerate(given) if arg in named}
+            yield from ((name, places) for name in library.callees([node]))
 
     def _bound(self, name: str, flat: Flat) -> dict[str, int]:
         """The object that each captured argument stands for."""
@@ -211,9 +224,11 @@ def _add_resource(
     create = entry.handle_op("handle", bundle)
     add_function("_create_resource", function_of((), [create], create.refs), ())
     args = [Op("handle", ARG, outputs=(entry.HANDLE,)), Op("path", ARG, outputs=(entry.PATH,))]
-    load = Op("load", op_names.LOAD_BUNDLE, (Ref("handle"), Ref("path")))
+    # The loader creates every resource on the CPU. A second handle lets the plans load on the GPU.
+    placed = entry.handle_op("placed", bundle)
+    load = Op("load", op_names.LOAD_BUNDLE, (*placed.refs, Ref("path")))
     done = identity("done", Ref("path"), entry.PATH, (load.name,))
-    initialize = function_of(args, [load, done], done.refs).but(effects=(load.name,))
+    initialize = function_of(args, [placed, load, done], done.refs).but(effects=(load.name,))
     add_function("_initialize", initialize, (resource, file))
 
     root = objects.nodes[0]

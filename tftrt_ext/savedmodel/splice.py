@@ -1,4 +1,4 @@
-"""Replace a region by `ok, outputs = TRTEngineOp(inputs)` and `If(ok, outputs, original ops)`."""
+"""Replace a region by `ok, outputs = TRTEngineOp(inputs)` and `Case(ok, original ops, outputs)`."""
 
 from __future__ import annotations
 
@@ -74,24 +74,21 @@ class Splicer:
                 "Tshape": dtypes(at.shape_values),
                 "Tout": dtypes(region.outputs),
             },
-            (TensorSpec("bool", ()), *(_unshaped(graph.spec(ref)) for ref in region.outputs)),
+            (TensorSpec("int32", ()), *(_unshaped(graph.spec(ref)) for ref in region.outputs)),
             unique(s for name in region.nodes for s in flat.ops[name].after if s not in inside),
         )
         if at.segment not in self._branches:
             self._branches[at.segment] = self._add_branches(flat, graph, at)
-        then, otherwise = self._branches[at.segment]
         outputs = tuple((graph if self._trust_shapes else flat).spec(ref) for ref in region.outputs)
         attr = {
-            "Tcond": attrs.of_type("bool"),
             "Tin": dtypes((*region.outputs, *region.inputs)),
             "Tout": dtypes(region.outputs),
-            "then_branch": attrs.of_function(then),
-            "else_branch": attrs.of_function(otherwise),
+            "branches": attrs.of_functions(self._branches[at.segment]),
             "output_shapes": attrs.of_shapes(spec.shape for spec in outputs),
             **control_flow.LOWER,
         }
         name = names.fresh(f"{at.segment}/result")
-        return engine, Op(name, "If", (*engine.refs, *region.inputs), attr, outputs)
+        return engine, Op(name, "Case", (*engine.refs, *region.inputs), attr, outputs)
 
     def _add_branches(self, flat: Flat, graph: Graph, at: Placement) -> tuple[str, str]:
         fallback = self._library.add("tftrt_fallback", self._fallback(flat, graph, at))
@@ -105,7 +102,7 @@ class Splicer:
         original = call("original_ops", fallback, given, (arg.outputs[0] for arg in answers))
         then = function_of(answers + inputs, (), (Ref(arg.name) for arg in answers))
         otherwise = function_of(answers + inputs, [original], original.refs)
-        return self._library.add("tftrt_engine", then), self._library.add("tftrt_else", otherwise)
+        return self._library.add("tftrt_else", otherwise), self._library.add("tftrt_engine", then)
 
     def _fallback(self, flat: Flat, graph: Graph, at: Placement) -> Flat:
         """The original ops. Not inlined, so that the branch not taken is a single node."""

@@ -71,9 +71,9 @@ def _restore(
                 )
             _become_call(node, name, node.input, library)
             prefixes[f"{node.name}:out_tensor"] = f"{node.name}:output"
-        elif node.op == "If" and node.input[0].partition(":")[0] in engines:
+        elif node.op == "Case" and node.input[0].partition(":")[0] in engines:
             branches |= set(attrs.functions_in(node.attr))
-            otherwise = library.functions[node.attr["else_branch"].func.name]
+            otherwise = library.functions[node.attr["branches"].list.func[0].name]
             (fallback,) = library.callees(otherwise.node_def)
             inputs = node.input[1 + len(node.attr["Tout"].list.type) :]
             _become_call(node, fallback, inputs, library)

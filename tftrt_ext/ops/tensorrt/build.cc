@@ -178,7 +178,12 @@ int32_t Build(const TftrtSpec* spec, const TftrtSink* plan, const TftrtSink* err
     std::string message = "TensorRT cannot parse the graph";
     for (int i = 0; i < parser->getNbErrors(); ++i) {
       const nvonnxparser::IParserError& found = *parser->getError(i);
-      message += Concat("; node ", found.node(), ", ", found.func(), ": ", found.desc());
+#if NV_TENSORRT_MAJOR < 10
+      const std::string node = Concat(found.node());
+#else
+      const std::string node = found.nodeName();
+#endif
+      message += Concat("; node ", node, ", ", found.func(), ": ", found.desc());
     }
     return Logger::Fail(error, message);
   }
