@@ -9,7 +9,8 @@ from benchmarks.speed.cases import Case
 def case(tmp_path_factory):
     case = Case(tmp_path_factory.mktemp("speed"), "mobilenet_v2", "2", small=True, level=0)
     artifacts._export([case])
-    assert "took" in artifacts._build(case, "ours-fp16")
+    artifacts._build(case, "ours-fp16")
+    assert list(artifacts.build_seconds(case)) == ["ours-fp16"]
     return case
 
 

@@ -21,6 +21,8 @@ CONVERSIONS = {
     "ours-int8": ("INT8", "Range"),
     "ours-fp16-traffic": ("FP16", "Traffic"),
 }
+WARM = "warm-build"
+"""The FP16 conversion once more, for the time that it takes with the first one's timing cache."""
 _CALIBRATION_ROWS = 4
 _TRAFFIC_ENGINES = 4
 
@@ -34,15 +36,30 @@ def build_all(cases, without, jobs):
     with concurrent.futures.ProcessPoolExecutor(jobs, context, share_gpu) as pool:
         by_model = {case.model: [c for c in cases if c.model == case.model] for case in cases}
         exports = [pool.submit(_export, group) for group in by_model.values()]
-        builds = [
-            pool.submit(_build, case, name)
+
+        def submit(case, name):
+            return pool.submit(_build, case, name, skip=name in without)
+
+        builds = {
+            submit(case, name): (case, name)
             for done in concurrent.futures.as_completed(exports)
             for case in done.result()
-            for name in (*conversions(case), "ceiling")
-            if name not in without and not case.path(name).exists()
+            for name in conversions(case)
+        }
+        later = [
+            submit(builds[done][0], name)
+            for done in concurrent.futures.as_completed(builds)
+            if builds[done][1] == "ours-fp16"
+            for name in ("ceiling", WARM)
         ]
-        for done in concurrent.futures.as_completed(builds):
-            print(done.result(), file=sys.stderr, flush=True)
+        for future in later:
+            future.result()
+
+
+def build_seconds(case):
+    """Of `build()`, for each conversion that has been made."""
+    files = {name: case.path(f"{name}.seconds") for name in (*conversions(case), WARM)}
+    return {name: float(file.read_text()) for name, file in files.items() if file.exists()}
 
 
 def share_gpu():
@@ -74,7 +91,9 @@ def _publish(path, write):
     partial.rename(path)
 
 
-def _build(case, name):
+def _build(case, name, skip=False):
+    if skip or case.path(name).exists():
+        return
     start, failure = time.perf_counter(), case.path(f"{name}.error")
     try:
         if name == "ceiling":
@@ -83,13 +102,15 @@ def _build(case, name):
             _convert(case, name)
     except Exception as error:
         failure.write_text(f"{type(error).__name__}: {error}")
-        return f"{case.path(name).name} failed:\n{traceback.format_exc()}"
-    failure.unlink(missing_ok=True)
-    return f"{case.path(name).name} took {time.perf_counter() - start:.0f} s"
+        outcome = f"failed:\n{traceback.format_exc()}"
+    else:
+        failure.unlink(missing_ok=True)
+        outcome = f"took {time.perf_counter() - start:.0f} s"
+    print(case.path(name).name, outcome, file=sys.stderr, flush=True)
 
 
 def _convert(case, name):
-    precision, strategy = CONVERSIONS[name]
+    precision, strategy = CONVERSIONS["ours-fp16" if name == WARM else name]
     converter = tftrt_ext.TrtGraphConverterV2(
         case.source,
         precision_mode=precision,
@@ -98,10 +119,12 @@ def _convert(case, name):
         max_profiles=_TRAFFIC_ENGINES,
         require_full_conversion=True,
         optimization_level=case.level,
-        timing_cache=case.folder / "timings.cache",
+        timing_cache=case.timing_cache,
     )
     converter.convert()
     batches = case.batches()
     few = [{key: array[:_CALIBRATION_ROWS] for key, array in b.items()} for b in batches[:8]]
+    start = time.perf_counter()
     converter.build(batches, few)
+    case.path(f"{name}.seconds").write_text(str(time.perf_counter() - start))
     converter.save(case.path(name))

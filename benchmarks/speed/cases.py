@@ -23,6 +23,10 @@ class Case:
         return self.folder / f"{self.model}{'-small' * self.small}"
 
     @property
+    def timing_cache(self):
+        return self.folder / "timings.cache"
+
+    @property
     def is_mixed(self):
         return self.workload == "mixed"
 

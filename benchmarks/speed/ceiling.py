@@ -8,6 +8,9 @@ import tensorflow as tf
 
 from benchmarks.speed.contenders import InProcess
 
+_CACHE_HEADER = 12
+"""The bytes of a name and a checksum, before TensorRT's own."""
+
 
 def build(case):
     """An FP16 plan whose one profile spans the case's requests."""
@@ -34,6 +37,10 @@ def build(case):
         low, high = shapes.min(0).tolist(), shapes.max(0).tolist()
         profile.set_shape(name, low, high, high)
     config.add_optimization_profile(profile)
+    # With our timings it picks the same kernels for the same layers, so their noise cancels.
+    stored = case.timing_cache.read_bytes()[_CACHE_HEADER:] if case.timing_cache.exists() else b""
+    timings = config.create_timing_cache(stored)
+    config.set_timing_cache(timings, False)
     plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise RuntimeError("TensorRT could not build the engine")

@@ -66,6 +66,7 @@ def run(case, without, seconds):
         "model": case.model,
         "workload": case.workload,
         "contenders": rows,
+        "build_seconds": artifacts.build_seconds(case),
         "setting": _setting(case),
     }
 
