@@ -1,10 +1,10 @@
 #include "tftrt_ext/ops/core/disk_cache.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstdio>
-#include <filesystem>
 #include <fstream>
 #include <random>
 #include <system_error>
@@ -20,6 +20,13 @@ constexpr size_t kHeaderSize = 12;
 std::string CacheHeader(std::string_view content) {
   const uint32_t crc = Crc32(content);
   return std::string("TFTRTCC1").append(reinterpret_cast<const char*>(&crc), sizeof(crc));
+}
+
+// Not by std::filesystem, which TF Serving's toolchain keeps in a library that it does not link.
+void MakeParents(const std::string& path) {
+  for (size_t end = 0; (end = path.find('/', end + 1)) != std::string::npos;) {
+    mkdir(path.substr(0, end).c_str(), 0777);
+  }
 }
 
 bool WriteNewFile(const std::string& path, std::string_view content) {
@@ -39,8 +46,8 @@ std::string CachePath(const std::string& identity, const char* extension) {
 }
 
 std::optional<std::string> ReadCacheFile(const std::string& path) {
-  std::error_code ignored;
-  if (!std::filesystem::is_regular_file(path, ignored)) return std::nullopt;
+  struct stat status;
+  if (stat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return std::nullopt;
   // The size is the open file's, since another process may replace it at any moment.
   std::ifstream file(path, std::ios::binary | std::ios::ate);
   const size_t size = file ? static_cast<size_t>(file.tellg()) : 0;
@@ -55,8 +62,7 @@ std::optional<std::string> ReadCacheFile(const std::string& path) {
 
 void WriteCacheFile(const std::string& path, std::string_view content) {
   if (path.empty()) return;
-  std::error_code ignored;
-  std::filesystem::create_directories(std::filesystem::path(path).parent_path(), ignored);
+  MakeParents(path);
   // Replicas in containers can have the same process id.
   std::random_device random;
   const std::string partial = Concat(path, ".", std::hex, random(), random(), ".partial");
