@@ -9,6 +9,7 @@ import tensorflow as tf
 from serving.loader import Loader, LoaderError
 from tests import nets, support
 from tests.savedmodel import kinds
+from tests.serving import stored
 
 BATCH = {"images": nets.images(3, 16)}
 
@@ -41,6 +42,14 @@ def test_a_bad_request_gets_tensorflows_error_and_the_next_one_works(convnet, tm
                 loader.run({"images": wrong})
         expected = support.call(convnet, BATCH)
         assert support.relative_error(loader.run(BATCH)["scores"], expected["scores"]) < 1e-3
+
+
+def test_strict_mode_makes_the_fallback_an_error_that_gives_the_shapes():
+    strict = {"TF_TRT_ALLOW_ENGINE_NATIVE_SEGMENT_EXECUTION": "false", "CUDA_VISIBLE_DEVICES": ""}
+    with Loader(stored.model(1), **strict) as loader:
+        with pytest.raises(LoaderError, match=r"FAILED_PRECONDITION.*\[3,16,16,3\] \(no_backend"):
+            loader.run(BATCH)
+        assert loader.metrics()["fallback_runs"] == 0
 
 
 @pytest.mark.parametrize("damage", ["missing", "truncated", "altered"])
