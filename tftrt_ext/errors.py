@@ -15,3 +15,14 @@ class StateError(TftrtError, RuntimeError):
 
 class TftrtWarning(UserWarning):
     """The conversion went on, but gives less than was asked for."""
+
+
+def cause_of(message: str) -> str:
+    """The line of a TensorFlow error that says what is wrong, without its stack and node names."""
+    lines = (line.strip() for line in message.splitlines())
+    told = [
+        line
+        for line in lines
+        if line and not line.startswith(("[[", "File ", "0 successful", "0 derived"))
+    ]
+    return told[-1].partition(" [Op:")[0] if told else message.strip()

@@ -183,7 +183,7 @@ def test_an_interrupted_save_leaves_the_old_output(dense, tmp_path, monkeypatch)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(writing, "rewrite", interrupt)
-    for name in ("out", "new"):
+    for name in ("out", "new", "new/1"):
         with pytest.raises(KeyboardInterrupt):
             converter_for(dense, precision_mode="FP16").save(tmp_path / name)
     assert os.listdir(tmp_path) == ["out"] and contents(tmp_path / "out") == before

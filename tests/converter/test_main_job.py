@@ -181,7 +181,9 @@ def test_weights_too_large_to_copy_give_the_same_answers(convnet, tmp_path, monk
     expected = call(convert(convnet, SHAPES, destination=tmp_path / "a", **options), SHAPES[0])
     monkeypatch.setattr(onnx_runtime, "_MOST_COPIED", 0)
     monkeypatch.setattr(onnx_runtime, "_SMALLEST_FED", 1000)
-    saved = convert(convnet, SHAPES, destination=tmp_path / "b", maximum_cached_engines=2, **options)
+    saved = convert(
+        convnet, SHAPES, destination=tmp_path / "b", maximum_cached_engines=2, **options
+    )
     with counting() as counts:
         support.assert_close(call(saved, SHAPES[0]), expected)
     counts.assert_on_engines()

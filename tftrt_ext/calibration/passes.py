@@ -19,7 +19,7 @@ from tftrt_ext.calibration.batches import Batch
 from tftrt_ext.calibration.data import Data
 from tftrt_ext.calibration.observer import Observer, Probe, shapes_of
 from tftrt_ext.calibration.statistics import Statistics
-from tftrt_ext.errors import InputError, TftrtWarning
+from tftrt_ext.errors import InputError, cause_of, TftrtWarning
 from tftrt_ext.profiles import Shapes
 from tftrt_ext.segments import Segment
 
@@ -54,7 +54,7 @@ def collect_shapes(
                 shapes = {name: array.shape for name, array in batch.items()}
                 raise InputError(
                     f"The model's signature {key!r} refuses batch {counts[key]}, whose shapes are "
-                    f"{shapes}: {error.message}"
+                    f"{shapes}: {cause_of(error.message)}"
                 ) from error
             counts[key] += 1
     return seen

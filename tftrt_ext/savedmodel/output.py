@@ -33,12 +33,17 @@ def check_destination(destination: Path, source: Path) -> None:
             f"{destination} exists and is not a SavedModel, so it is not replaced. "
             "Save to a new or empty folder."
         )
+    above = next(parent for parent in inner.parents if parent.exists())
+    if not (above.is_dir() and os.access(above, os.W_OK | os.X_OK)):
+        problem = "is not writable" if above.is_dir() else "is a file"
+        raise InputError(f"Cannot write {destination}: {above} {problem}. Save to another folder.")
 
 
 @contextlib.contextmanager
 def atomic_folder(destination: Path) -> Iterator[Path]:
     """An empty folder that takes the destination's place, in one step, if the block succeeds."""
     destination = destination.resolve()
+    new_parents = [parent for parent in destination.parents if not parent.exists()]
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
         # The leading dot keeps a server that polls for numbered versions from seeing it.
@@ -63,6 +68,9 @@ def atomic_folder(destination: Path) -> Iterator[Path]:
         _flush(destination.parent)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+        with contextlib.suppress(OSError):  # They are empty only after a failure.
+            for parent in new_parents:
+                parent.rmdir()
 
 
 def _flush(path: Path) -> None:

@@ -34,7 +34,7 @@ class Source:
         self._check_assets()
         self.library = Library(self.meta_graph.graph_def.library)
         self.library.check_nesting()
-        self._check_ops()
+        check_ops(self.meta_graph, self.folder)
         self._checkpoint = self._open_checkpoint()
         self._values: dict[str, np.ndarray] = {}
 
@@ -112,16 +112,17 @@ class Source:
                     f"{self.folder / 'assets' / name} is missing. Copy or export the model again."
                 )
 
-    def _check_ops(self) -> None:
-        graph = self.meta_graph.graph_def
-        bodies = [graph.node, *(function.node_def for function in graph.library.function)]
-        used = {node.op for body in bodies for node in body} - self.library.functions.keys()
-        if unknown := sorted(op for op in used if registered_op(op) is None):
-            raise InputError(
-                f"{self.folder} uses ops that this process has not registered: "
-                f"{', '.join(unknown)}. Import the package that defines them (tensorflow_text, "
-                "say) or call tf.load_op_library, then convert."
-            )
+
+def check_ops(meta_graph: MetaGraphDef, folder: Path) -> None:
+    graph = meta_graph.graph_def
+    functions = {function.signature.name: function.node_def for function in graph.library.function}
+    used = {node.op for body in (graph.node, *functions.values()) for node in body}
+    if unknown := sorted(op for op in used - functions.keys() if registered_op(op) is None):
+        raise InputError(
+            f"{folder} uses ops that this process has not registered: "
+            f"{', '.join(unknown)}. Import the package that defines them (tensorflow_text, "
+            "say) or call tf.load_op_library, then convert."
+        )
 
 
 def _list_assets(meta_graph: MetaGraphDef) -> None:
