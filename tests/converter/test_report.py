@@ -13,6 +13,8 @@ from tftrt_ext.errors import StateError
 from tftrt_ext.savedmodel import locate
 
 ODD_NAME = '<img src=x onerror="document.title=1">&\\"'
+TIMES = {"shapes": {ODD_NAME: [1]}, "before_ms": 1500.0, "after_ms": 3000.0, "problem": None}
+SPEED = {"backend": "tensorrt", "device": "GPU", "requests": [TIMES]}
 
 
 @pytest.fixture(scope="module")
@@ -48,8 +50,12 @@ def test_the_page_renders_in_chromium_with_names_escaped(described, tmp_path):
         pytest.skip("Chromium is not installed")
     group = described["left_out"][0] | {"nodes": [ODD_NAME], "reason": ODD_NAME}
     function = described["functions"][0] | {"name": ODD_NAME}
+    output = {"signature": "s", "output": ODD_NAME, "metric": "m", "error": 1.0}
+    accuracy = {"passed": False, "requests": 1, "tolerance": 0.1, "problems": [ODD_NAME]}
     page = report.page(
-        described | {"model": ODD_NAME, "left_out": [group], "functions": [function]}
+        described
+        | {"model": ODD_NAME, "left_out": [group], "functions": [function], "speed": SPEED}
+        | {"accuracy": accuracy | {"outputs": [output | {"largest_difference": 2.0}]}}
     )
     assert not re.search(r"<(script|link|img)|https?:|url\(", page)
     (tmp_path / "report.html").write_text(page)
@@ -69,6 +75,17 @@ def test_the_page_renders_in_chromium_with_names_escaped(described, tmp_path):
     assert html.unescape(re.search("<h1>(.*)</h1>", dom)[1]) == ODD_NAME and "<img" not in dom
     assert '<b id="engines">2</b>' in dom and dom.count('<rect class="engine"') == 2
     assert "Supporting BesselI0e would convert 1 more node" in dom and "<figure>" in dom
+    assert ">FAILED<" in dom and "<td>1,500 ms</td><td>3,000 ms</td>" in dom
+
+
+def test_a_slower_model_gets_advice_and_a_share_is_never_rounded_up_to_all(described):
+    def printed(**changes):
+        return " ".join(report.text(described | changes, 200))
+
+    assert "0.50 times the speed Converting with --never-slower" in printed(speed=SPEED)
+    assert "nothing of the speed on a GPU" in printed(speed=SPEED | {"backend": "onnxruntime"})
+    engine = described["engines"][0] | {"quantized_share": 0.99999}
+    assert "99.9% of its multiply-adds" in printed(engines=[engine])
 
 
 def test_tftrts_report_variables(tmp_path, monkeypatch, capsys):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from importlib import resources
 
@@ -10,14 +11,15 @@ import jinja2
 
 from tftrt_ext.report.data import Report
 from tftrt_ext.report.text import (
-    accuracy_lines,
     budget,
     count,
+    figure,
     gain,
+    percent,
     plans,
+    request,
     share,
-    size,
-    speed_lines,
+    speed_note,
     tensors,
     tuning,
 )
@@ -25,10 +27,29 @@ from tftrt_ext.report.text import (
 
 def page(report: Report) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    helpers = (accuracy_lines, budget, gain, plans, share, size, speed_lines, tensors, tuning, bars)
+    helpers = [
+        bars,
+        budget,
+        figure,
+        gain,
+        percent,
+        plans,
+        request,
+        share,
+        shared_scope,
+        speed_note,
+        tensors,
+        tuning,
+    ]
     environment.filters |= {helper.__name__: helper for helper in helpers} | {"counted": count}
     template = resources.files("tftrt_ext.report").joinpath("page.html").read_text("utf-8")
     return environment.from_string(template).render(report=report)
+
+
+def shared_scope(names: Sequence[str]) -> str:
+    """The longest scope that most of the names start with, so that a caption can leave it out."""
+    scopes = Counter(name[: i + 1] for name in names for i, char in enumerate(name) if char == "/")
+    return max((s for s, n in scopes.items() if n > max(len(names) / 2, 1)), key=len, default="")
 
 
 def bars(activation: Mapping[str, Sequence[int]]) -> str:

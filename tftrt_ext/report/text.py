@@ -24,13 +24,22 @@ def count(number: int, noun: str) -> str:
 
 
 def share(part: Mapping[str, int]) -> str:
+    return percent(part["in_engines"] / part["total"])
+
+
+def percent(fraction: float) -> str:
     """Never 100% unless it is all."""
-    return f"{1000 * part['in_engines'] // part['total'] / 10:g}%"
+    return f"{min(round(100 * fraction, 1), 100 if fraction >= 1 else 99.9):g}%"
+
+
+def figure(number: float) -> str:
+    """Three digits, but no exponent for a call that takes seconds."""
+    return f"{number:,.0f}" if 999 < number < 1e9 else f"{number:.3g}"
 
 
 def size(number: float) -> str:
     for unit in ("B", "KB", "MB"):
-        if number < 1000:
+        if number < 999.5:
             return f"{number:.3g} {unit}"
         number /= 1000
     return f"{number:.3g} GB"
@@ -82,10 +91,25 @@ def accuracy_lines(result: Mapping[str, Any]) -> Iterator[str]:
 def speed_lines(result: Mapping[str, Any]) -> Iterator[str]:
     yield f"Median time of a call, on {result['backend']} ({result['device']}):"
     for row in result["requests"]:
-        shapes = " ".join(f"{name}{list(dims)}" for name, dims in row["shapes"].items())
         outcome = row["problem"] or f"{row['before_ms'] / row['after_ms']:.2f} times the speed"
-        times = f"{row['before_ms']:.3g} ms before, {row['after_ms']:.3g} ms after"
-        yield f"  {shapes}: {times}: {outcome}"
+        times = f"{figure(row['before_ms'])} ms before, {figure(row['after_ms'])} ms after"
+        yield f"  {request(row)}: {times}: {outcome}"
+    if note := speed_note(result):
+        yield note
+
+
+def request(row: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}{list(dims)}" for name, dims in row["shapes"].items())
+
+
+def speed_note(result: Mapping[str, Any]) -> str | None:
+    if result["backend"] == "onnxruntime":
+        return (
+            "ONNX Runtime stands in for TensorRT here, so this says nothing of the speed on a GPU."
+        )
+    if any(row["after_ms"] > row["before_ms"] and not row["problem"] for row in result["requests"]):
+        return "Converting with --never-slower keeps only the engines that beat their original ops."
+    return None
 
 
 def _lines(report: Report, detailed: bool) -> Iterator[str]:
@@ -106,7 +130,7 @@ def _lines(report: Report, detailed: bool) -> Iterator[str]:
     if report.get("left_out"):
         yield from ("", "In TensorFlow:")
         for group in report["left_out"]:
-            example = f" (such as {group['nodes'][0]})" * detailed
+            example = f" ({'such as ' * (group['count'] > 1)}{group['nodes'][0]})" * detailed
             yield f"  {group['count']} x {group['op']}: {group['reason']}{example}"
         yield from map(gain, report["gains"][:1])
     if report.get("accuracy"):
@@ -127,7 +151,7 @@ def _engine(engine: Mapping[str, Any], detailed: bool) -> Iterator[str]:
     if engine["live_requests"]:
         yield f"  calibrates on its first {count(engine['live_requests'], 'request')}"
     if engine["quantized_share"] is not None:
-        yield f"  {engine['quantized_share']:.1%} of its multiply-adds are in 8 bits"
+        yield f"  {percent(engine['quantized_share'])} of its multiply-adds are in 8 bits"
     if detailed:
         by_reason: dict[str, list[str]] = {}
         for layer in engine["float_layers"]:
@@ -135,4 +159,5 @@ def _engine(engine: Mapping[str, Any], detailed: bool) -> Iterator[str]:
         for reason, nodes in by_reason.items():
             yield f"  {count(len(nodes), 'layer')} in float, such as {nodes[0]}: {reason}"
     if timing := engine["timing"]:
-        yield "  {engine_ms:.3g} ms, against {original_ms:.3g} ms for its ops".format(**timing)
+        ours, theirs = figure(timing["engine_ms"]), figure(timing["original_ms"])
+        yield f"  {ours} ms, against {theirs} ms for its ops"
