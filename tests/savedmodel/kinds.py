@@ -72,6 +72,15 @@ def keras3_lstm(folder):
 
 
 @kind
+def tf_keras_lstm_with_a_cudnn_twin(folder):
+    api = pytest.importorskip("tf_keras")
+    api.utils.set_random_seed(0)
+    model = api.Sequential([api.Input((None, 8)), api.layers.LSTM(6)])
+    save_function(folder, lambda x: model(x), tf.TensorSpec([None, None, 8]), weights=model.weights)
+    return Usage([normal(2, 5, 8), normal(3, 7, 8)], nodes=None)
+
+
+@kind
 def nested_and_shared_functions(folder):
     kernel, captured = weight(8, 8), tf.constant(normal(200, 8))
     shared = tf.function(lambda x: dense(x, kernel))

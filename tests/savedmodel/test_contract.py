@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import tftrt_ext
 from tests import nets, support
 from tests.nets import ROWS, dense, normal, weight
 from tests.savedmodel import kinds
@@ -166,19 +167,48 @@ def test_an_empty_input_and_another_rank_go_to_the_original_ops(tmp_path):
     assert (counts.engine_runs, counts.fallback_runs) == (1, 3)
 
 
+def test_a_rank_seen_in_the_data_converts_the_method_behind_the_signature_too(tmp_path):
+    source = nets.save_dense(tmp_path / "model", spec=tf.TensorSpec(None, name="x"))
+    loaded = tf.saved_model.load(convert(source, [X], require_full_conversion=True))
+    with counting() as counts:
+        assert_close(loaded.serve(X), call(source, X))
+    counts.assert_on_engines()
+
+
+def test_a_tuple_follows_the_sorted_names_of_the_inputs(tmp_path):
+    specs = [tf.TensorSpec([None], name=name) for name in ("z", "a")]
+    source = save_function(tmp_path / "model", lambda z, a: tf.tanh(z - a * 2.0), *specs)
+    one, zero = np.float32([1]), np.float32([0])
+    converter = tftrt_ext.TrtGraphConverterV2(source, use_dynamic_shape=True)
+    function = converter.convert()
+    assert list(converter._data([(one, zero)], "input_fn")) == [
+        ("serving_default", {"a": one, "z": zero})
+    ]
+    with counting() as counts:
+        np.testing.assert_allclose(function(one, zero)["output_0"], np.tanh([-2]), rtol=1e-5)
+    counts.assert_on_engines()
+
+
+def test_the_engine_limit_counts_for_each_function(tmp_path, monkeypatch):
+    monkeypatch.setenv("TF_TRT_MAX_ALLOWED_ENGINES", "1")
+    usage = kinds.branches(tmp_path / "model")
+    saved = convert(tmp_path / "model", usage.batches)
+    support.assert_same_on_engines(tmp_path / "model", saved, usage.batches, nodes=3)
+
+
 def test_it_can_be_saved_again_inside_a_larger_module(tmp_path):
     source = nets.save_dense(tmp_path / "model")
     saved = convert(source, [X])
     loaded = tf.saved_model.load(saved)
-    function = loaded.signatures["serving_default"]
+    functions = [loaded.signatures["serving_default"]]
 
-    def serve(x, function=function):
-        return function(x=x * 2.0)
+    def serve(x):
+        return functions[0](x=x * 2.0)
 
     with pytest.raises(AssertionError, match="untracked"):  # Else the bundle would be left behind.
         save_function(tmp_path / "outer", serve, ROWS)
     save_function(tmp_path / "outer", serve, ROWS, inner=loaded)
-    del loaded, function, serve
+    del loaded, functions[0]
     gc.collect()
     shutil.rmtree(saved)
     job = (tmp_path / "outer", None, [("serving_default", X)])
