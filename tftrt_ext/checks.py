@@ -14,9 +14,11 @@ import numpy as np
 import tensorflow as tf
 
 from tftrt_ext import progress, runtime, timing
+from tftrt_ext.errors import InputError
 from tftrt_ext.graph import TensorSpec
 from tftrt_ext.rebuilding import require_bundles
 from tftrt_ext.savedmodel import locate, signatures
+from tftrt_ext.savedmodel.source import check_ops
 from tftrt_ext.staging import run_signature
 
 Batch = Mapping[str, np.ndarray]
@@ -32,13 +34,30 @@ class Converted:
         proto = locate.read_proto(folder)
         self._folder = folder
         self._graph = proto.meta_graphs[signatures.choose_meta_graph(proto, tags, folder)]
+        check_ops(self._graph, folder)
         self.tags = list(self._graph.meta_info_def.tags)
         self.keys = {name: key for stored in bundles for name, key in stored.keys.items()}
-        self.tolerance = max(TOLERANCES[s.precision] for stored in bundles for s in stored.segments)
+        # A node that calibrates live may switch to 8 bits between two requests.
+        self.tolerance = max(
+            TOLERANCES["INT8" if segment.live_requests else segment.precision]
+            for stored in bundles
+            for segment in stored.segments
+        )
 
     def inputs(self, keys: Sequence[str] | None) -> dict[str, dict[str, TensorSpec]]:
         chosen = signatures.choose(self._graph, keys, self._folder)
         return {key: signatures.inputs(self._graph, key) for key in chosen}
+
+    def check_original(self, folder: Path, keys: Sequence[str]) -> None:
+        proto = locate.read_proto(folder)
+        graph = proto.meta_graphs[signatures.choose_meta_graph(proto, self.tags, folder)]
+        check_ops(graph, folder)
+        for key in signatures.choose(graph, keys, folder):
+            if signatures.inputs(graph, key) != signatures.inputs(self._graph, key):
+                raise InputError(
+                    f"{folder} takes other inputs than {self._folder}. "
+                    "Give the model that it was converted from."
+                )
 
     def load(self) -> Any:
         return tf.saved_model.load(str(self._folder), self.tags)
@@ -200,7 +219,7 @@ def speed(
         if len(by_shapes) > _MOST_TIMED_SHAPES:
             ordered = sorted(by_shapes, key=lambda shapes: _size(by_shapes[shapes][1]))
             del by_shapes[ordered[len(ordered) // 2]]
-    locate.read_proto(original)
+    converted.check_original(original, [key for key, _ in by_shapes.values()])
     models = tf.saved_model.load(str(original), converted.tags), converted.load()
     rows = []
     for key, batch in sorted(by_shapes.values(), key=lambda request: _size(request[1])):

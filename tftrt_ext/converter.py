@@ -195,6 +195,12 @@ class TrtGraphConverterV2:
         segments = self._converted("save").segments
         return not self._is_ready and calibration.needs_data(segments, self._settings)
 
+    def _build_on_made_up(self, requests: Any) -> None:
+        """As `build()`, but no 8-bit range comes from these values."""
+        with contextlib.ExitStack() as stack:
+            data = self._data(requests, "input_fn", stack)
+            self._prepare(data, None if self._settings.quantizes else data, with_plans=True)
+
     def _has_cached_shapes(self) -> bool:
         return bool(calibration.cached_shapes(self._converted("build").segments, self._settings))
 

@@ -38,10 +38,10 @@ def convert(
     output.check_destination(to.folder, source)
     if not to.force and to.folder.is_dir() and any(to.folder.iterdir()):
         raise InputError(f"{to.folder} exists. Pass --force to replace it.")
-    if html is not None and not html.absolute().parent.is_dir():
-        raise InputError(f"--html: the folder {html.parent} does not exist.")
+    _check_html(html)
     signatures = converter._inputs()
-    data, made_up = inputs.read(signatures), inputs.make_up(signatures)
+    made_up = inputs.make_up(signatures)
+    data = inputs.no_larger_than(made_up).read(signatures)
     if not (data or made_up) and (to.warmup or options["never_slower"]):
         raise InputError("--warmup and --never-slower need requests. Pass --data or --shape.")
 
@@ -49,9 +49,17 @@ def convert(
     converter.convert()
     if not data and converter._needs_calibration():
         raise InputError(f"--precision {options['precision_mode']} needs real data: pass --data.")
-    if data or made_up:
+    if data:
         console.note("Collecting shapes, calibrating and building engines")
         converter.build(made_up or inputs.with_single_rows(data, signatures, options), data)
+    elif made_up:
+        console.note("Collecting shapes and building engines")
+        converter._build_on_made_up(made_up)
+    elif converter._has_cached_shapes():
+        console.note("Building engines for the shapes in the calibration cache")
+        converter.build()
+    else:
+        console.note("note: with no --data or --shape, engines are built at run time, unverified")
 
     with output.atomic_folder(to.folder) as folder:
         converter.save(folder, to.plans, warmup=to.warmup)
@@ -68,7 +76,17 @@ def convert(
     return described
 
 
-def inspect(model: Path, tags: Sequence[str] | None, keys: Sequence[str] | None) -> report.Report:
+def _check_html(file: Path | None) -> None:
+    if file is not None and not file.absolute().parent.is_dir():
+        raise InputError(f"--html: the folder {file.parent} does not exist.")
+    if file is not None and file.is_dir():
+        raise InputError(f"--html: {file} is a folder. Name a file, such as report.html.")
+
+
+def inspect(
+    model: Path, tags: Sequence[str] | None, keys: Sequence[str] | None, html: Path | None
+) -> report.Report:
+    _check_html(html)
     if stored_bundles(model):
         return stored_report(model)
     converter = TrtGraphConverterV2(model, tags, keys, use_dynamic_shape=True)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import json
 import math
 import os
 import re
+import runpy
 import shutil
 import sys
 import tempfile
@@ -76,37 +78,64 @@ def _silenced() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def user_errors() -> Iterator[None]:
+def user_errors(imports: Iterable[str] | None = None) -> Iterator[None]:
     """Import the library, and turn what the user can fix into a message with no traceback."""
     try:
         import_tensorflow()
         import tensorflow as tf
 
-        from tftrt_ext.errors import TftrtError
+        from tftrt_ext.errors import TftrtError, cause_of
     except ImportError as error:
         note(f"error: {error}")
         raise typer.Exit(MISTAKE) from None
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(f"warning: {_flags(message)}")
+            for name in imports or ():
+                _register(name)
             yield
     except (TftrtError, OSError, tf.errors.OpError) as error:
+        message = str(error)
         if isinstance(error, tf.errors.OpError):
-            lines = [line.strip() for line in error.message.splitlines() if line.strip()]
-            told = [line for line in lines if "[[" not in line and not line.startswith("File ")]
-            error = TftrtError(told[-1] if told else type(error).__name__)
-        note(f"error: {_flags(error)}")
+            message = cause_of(error.message) or type(error).__name__
+        elif isinstance(error, OSError) and error.filename:
+            message = f"{error.filename}: {error.strerror}."
+        note(f"error: {_flags(message)}")
         raise typer.Exit(MISTAKE) from None
+
+
+def _register(name: str) -> None:
+    """A model's custom ops, or the user's lowering rules."""
+    import tensorflow as tf
+
+    from tftrt_ext.errors import InputError, cause_of
+
+    try:
+        if name.endswith(".so"):
+            tf.load_op_library(os.path.abspath(name))
+        elif name.endswith(".py"):
+            runpy.run_path(name)
+        else:
+            importlib.import_module(name)
+    except Exception as error:  # It is the user's code, so it may raise anything.
+        raise InputError(
+            f"--import {name}: {cause_of(str(error))}. Give an installed module, "
+            "or a .py or .so file that loads."
+        ) from None
 
 
 _FLAGS = {
     "calibration_input_fn": "--data",
     "input_fn": "--data",
+    "precision_mode='INT8'": "--precision int8",
     "precision_mode": "--precision",
     "dynamic_shape_profile_strategy": "--strategy",
     "calibration_algorithm": "--algorithm",
     "max_workspace_size_bytes": "--workspace-bytes",
-    "summary()": "`tftrt-ext inspect`",
+    "summary()": "The report",
+    "Import the package that defines them (tensorflow_text, say) or call tf.load_op_library, "
+    "then convert.": "Pass --import with their package (tensorflow_text, say) or .so file.",
+    "use_calibration=False": "--no-calibration",
 } | {
     name: "--" + name.replace("_", "-")
     for name in (

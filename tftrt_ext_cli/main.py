@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import signal
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,7 +16,6 @@ from tftrt_ext_cli import console
 app = typer.Typer(
     help="Run TensorFlow SavedModels on TensorRT.",
     add_completion=False,
-    no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
@@ -23,9 +24,26 @@ Model = Annotated[Path, Argument(metavar="MODEL", help="A SavedModel's folder.")
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Html = Annotated[Path | None, Option(help="Also write the report to this file, as a web page.")]
 Tags = Annotated[
-    list[str] | None, Option("--tag", help="A tag of the graph, if there are several.")
+    list[str] | None,
+    Option(
+        "--tag",
+        metavar="TAG",
+        help="The graph's tags, if there are several graphs: serve,gpu.",
+        callback=lambda given: [tag for text in given or () for tag in text.split(",")],
+    ),
 ]
-Signatures = Annotated[list[str] | None, Option("--signature", help="Only this one. May repeat.")]
+Imports = Annotated[
+    list[str] | None,
+    Option(
+        "--import",
+        metavar="NAME",
+        help="A module, .py file or .so file with the model's custom ops, or with rules. "
+        "May repeat.",
+    ),
+]
+Signatures = Annotated[
+    list[str] | None, Option("--signature", metavar="KEY", help="Only this one. May repeat.")
+]
 Data = Annotated[
     Path | None,
     Option(
@@ -92,7 +110,10 @@ def convert(
     ] = None,
     live_calibration_requests: Annotated[int, Option(help="Calibrate on the first requests.")] = 0,
     max_error: Annotated[float | None, Option(help="Return layers to float to meet this.")] = None,
-    keep_float: Annotated[list[str] | None, Option(help="A name pattern or op type.")] = None,
+    keep_float: Annotated[
+        list[str] | None,
+        Option(metavar="PATTERN", help="Node names or an op type to leave in float. May repeat."),
+    ] = None,
     require_full_conversion: Annotated[
         bool, Option("--require-full-conversion", help="Fail if any op stays out.")
     ] = False,
@@ -115,6 +136,7 @@ def convert(
     tolerance: Tolerance = None,
     force: Annotated[bool, Option("--force", help="Replace the model at DST.")] = False,
     html: Html = None,
+    imports: Imports = None,
     as_json: Json = False,
 ) -> None:
     """Convert a model, verify it, time it and report."""
@@ -143,7 +165,7 @@ def convert(
         "hardware_compatible": hardware_compatible,
         "version_compatible": version_compatible,
     }
-    with console.user_errors():
+    with console.user_errors(imports):
         from tftrt_ext_cli import commands
         from tftrt_ext_cli.data import Inputs
 
@@ -158,13 +180,14 @@ def inspect(
     tag: Tags = None,
     signature: Signatures = None,
     html: Html = None,
+    imports: Imports = None,
     as_json: Json = False,
 ) -> None:
     """Say what would be converted, or what a converted model holds."""
-    with console.user_errors():
+    with console.user_errors(imports):
         from tftrt_ext_cli import commands
 
-        commands.show(commands.inspect(model, tag, signature), html, as_json, judge=False)
+        commands.show(commands.inspect(model, tag, signature, html), html, as_json, judge=False)
 
 
 @app.command()
@@ -178,10 +201,11 @@ def verify(
     tag: Tags = None,
     signature: Signatures = None,
     tolerance: Tolerance = None,
+    imports: Imports = None,
     as_json: Json = False,
 ) -> None:
     """Compare the engines with the original ops. Exits with 1 on a fallback or a large error."""
-    with console.user_errors():
+    with console.user_errors(imports):
         from tftrt_ext.report.text import accuracy_lines
         from tftrt_ext_cli import commands
         from tftrt_ext_cli.data import Inputs
@@ -204,10 +228,11 @@ def bench(
     image_size: ImageSize = None,
     tag: Tags = None,
     signature: Signatures = None,
+    imports: Imports = None,
     as_json: Json = False,
 ) -> None:
     """Time a converted model before and after, on this machine."""
-    with console.user_errors():
+    with console.user_errors(imports):
         from tftrt_ext.report.text import speed_lines
         from tftrt_ext_cli import commands
         from tftrt_ext_cli.data import Inputs
@@ -226,7 +251,7 @@ def rebuild(
     timing_cache: TimingCache = None,
     as_json: Json = False,
 ) -> None:
-    """Replace the model's plans with plans for this GPU, from its stored graphs and ranges."""
+    """Make plans for this GPU, in place. It needs no data: the model stores its ranges."""
     with console.user_errors():
         from tftrt_ext import rebuilding
         from tftrt_ext_cli import commands
@@ -237,14 +262,28 @@ def rebuild(
 
 @app.command()
 def doctor(as_json: Json = False) -> None:
-    """Check TensorFlow, CUDA, TensorRT and the GPU, and say how to fix each mismatch."""
+    """Check TensorFlow, CUDA, TensorRT and the GPU. Each mismatch comes with its fix."""
     from tftrt_ext_cli import diagnosis
 
     found = diagnosis.examine()
     console.result(found, diagnosis.lines(found), as_json=as_json, passed=not found["problems"])
 
 
+def run(arguments: Sequence[str]) -> int:
+    """The exit status."""
+    # Typer does not export this class, and takes it from Click in some versions only.
+    usage_error: Any = typer.BadParameter.__base__
+    try:
+        return app(list(arguments) or ["--help"], "tftrt-ext", standalone_mode=False) or 0
+    except usage_error as error:
+        command = error.ctx.command_path if error.ctx else "tftrt-ext"
+        console.note(f"error: {error.format_message()}\nSee: {command} --help")
+        return console.MISTAKE
+    except typer.Abort:  # Ctrl-C, in older versions.
+        return 128 + signal.SIGINT
+
+
 def main() -> None:
     # So that `kill` also removes what is half written.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    app(prog_name="tftrt-ext")
+    sys.exit(run(sys.argv[1:]))

@@ -10,8 +10,12 @@ import tensorflow as tf
 
 import tftrt_ext
 from tests import nets, support
+from tests.savedmodel import kinds
+from tests.test_docs import code_words
 from tftrt_ext import checks, warmup
-from tftrt_ext_cli import diagnosis
+from tftrt_ext.lowering import registry
+from tftrt_ext.savedmodel import locate
+from tftrt_ext_cli import diagnosis, main
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +40,16 @@ def test_convert_builds_verifies_times_and_saves_its_report(cli, int8):
     assert "plan of" in cli("inspect", folder).stdout
 
 
+def test_the_manual_names_every_key_of_the_report(int8):
+    def keys(value):
+        if isinstance(value, dict):
+            by_name = ("ops", "shapes")
+            return set(value).union(*(keys(v) for k, v in value.items() if k not in by_name))
+        return set().union(*map(keys, value)) if isinstance(value, list) else set()
+
+    assert keys(int8[1]) - code_words("report.md") == {"serving_default"}
+
+
 def test_inspect_of_an_original_says_what_would_stay_out(cli, models):
     report = cli.json("inspect", models / "split")
     assert [(group["op"], group["count"]) for group in report["left_out"]] == [("BesselI0e", 1)]
@@ -49,6 +63,28 @@ def test_shapes_stand_in_for_data_but_not_for_calibration(cli, models, tmp_path)
     assert cli.json("verify", tmp_path / "a", "--shape", "2x9x9x3")["passed"]
     message = cli.error("convert", models / "whole", tmp_path / "b", *shape, "--precision", "int8")
     assert "needs real data: pass --data" in message and not (tmp_path / "b").exists()
+
+
+def test_made_up_values_give_no_range_to_the_rest_of_a_quantization_aware_model(cli, tmp_path):
+    kernels = [nets.weight(3, 3, 16, 16, seed=seed) for seed in range(2)]
+
+    def serve(x):
+        x = tf.quantization.quantize_and_dequantize_v2(
+            x, -1, 1, range_given=True, narrow_range=True
+        )
+        return tf.nn.conv2d(tf.tanh(tf.nn.conv2d(x, kernels[0], 1, "SAME")), kernels[1], 1, "SAME")
+
+    support.save_function(tmp_path / "m", serve, tf.TensorSpec([None, 4, 4, 16]), kernels=kernels)
+    flags = "--precision", "int8", "--shape", "2x4x4x16", "--optimization-level", 0, "--no-measure"
+    (engine,) = cli.json("convert", tmp_path / "m", tmp_path / "out", *flags)["engines"]
+    assert [layer["node"] for layer in engine["float_layers"]] == ["Conv2D_1"]
+
+
+def test_a_model_that_calibrates_live_is_held_to_the_tolerance_of_int8(cli, models, tmp_path):
+    flags = "--precision", "int8", "--live-calibration-requests", 1, "--optimization-level", 0
+    data = "--data", models / "images.npy"
+    cli("convert", models / "whole", tmp_path / "m", *flags, *data, "--no-measure")
+    assert 1e-6 < cli.json("verify", tmp_path / "m", *data)["outputs"][0]["error"] < 0.01
 
 
 def test_verify_fails_past_the_tolerance_and_names_the_node(cli, models, int8):
@@ -122,6 +158,11 @@ def test_doctor_names_the_backend_and_fixes(cli):
         assert fix in problem
 
 
+def test_doctor_runs_without_tensorflow(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow", None)
+    assert "pip install tensorflow" in cli("doctor", status=1).stdout
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -136,11 +177,64 @@ def test_doctor_names_the_backend_and_fixes(cli):
         (["--signature", "predict"], "no signature 'predict'"),
         (["--warmup"], "Pass --data or --shape"),
         (["--html", "nowhere/report.html"], "--html: the folder"),
+        (["--html", "."], "--html: . is a folder"),
+        (["--image-scale", "0..1"], "apply only to image files"),
+        (["--import", "no_such_ops"], "--import no_such_ops: No module named"),
+        (["--import", "no_such_ops.so"], "Give an installed module"),
     ],
 )
 def test_a_mistake_gets_a_line_and_writes_nothing(cli, models, tmp_path, flags, message):
     assert message in cli.error("convert", models / "whole", tmp_path / "out", *flags)
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("flags", [["--batch-size", "0"], ["--percision", "int8"]])
+def test_a_bad_flag_gets_two_lines(capsys, flags):
+    assert main.run(["convert", "a", "b", *flags]) == 2
+    problem, advice = capsys.readouterr().err.splitlines()
+    assert flags[0] in problem and advice == "See: tftrt-ext convert --help"
+
+
+def test_shapes_that_the_model_refuses_get_its_reason_and_leave_no_folder(cli, tmp_path):
+    specs = nets.ROWS, tf.TensorSpec([None, 8], name="y")
+    support.save_function(tmp_path / "sum", lambda x, y: tf.tanh(x + y) * 2.0, *specs)
+    shapes = "--shape", "x=2x8", "--shape", "y=3x8"
+    message = cli.error("convert", tmp_path / "sum", tmp_path / "a" / "1", *shapes)
+    assert "{'x': (2, 8), 'y': (3, 8)}" in message and "[[" not in message
+    assert os.listdir(tmp_path) == ["sum"]
+
+
+def test_a_destination_that_cannot_be_written_is_refused_before_the_work(cli, models):
+    result = cli("convert", models / "whole", models / "images.npy" / "m", status=2)
+    assert result.stderr.startswith("error: ") and "images.npy is a file" in result.stderr
+
+
+def test_bench_refuses_another_model_as_the_original(cli, int8, tmp_path):
+    other = nets.save_dense(tmp_path / "other")
+    assert "takes other inputs" in cli.error("bench", int8[0], "--original", other)
+
+
+def test_tags_may_be_joined_by_commas(cli, tmp_path):
+    kinds.tf1_graph_with_tags(tmp_path / "m")
+    assert len(cli.json("inspect", tmp_path / "m", "--tag", "serve,gpu")["engines"]) == 2
+
+
+def test_import_registers_the_users_rules(cli, models, tmp_path, monkeypatch):
+    monkeypatch.setitem(registry.RULES, "BesselI0e", None)  # So that it is removed afterwards.
+    rule = "import tftrt_ext\ntftrt_ext.lowers('BesselI0e')(lambda graph, x: x + x)"
+    (tmp_path / "rules.py").write_text(rule)
+    report = cli.json("inspect", models / "split", "--import", tmp_path / "rules.py")
+    assert len(report["engines"]) == 1 and not report["left_out"]
+
+
+def test_data_is_cut_to_fit_the_shapes_and_its_cache_then_stands_in_for_both(cli, models, tmp_path):
+    flags = "--precision", "int8", "--calibration-cache", tmp_path / "ranges.json"
+    flags += "--optimization-level", 0, "--no-build-at-runtime"
+    requests = "--data", models / "images.npy", "--shape", "1x16x16x3..20x16x16x3"
+    first = cli.json("convert", models / "whole", tmp_path / "a", *flags, *requests)
+    assert first["accuracy"]["passed"] and first["accuracy"]["requests"] == 2
+    (engine,) = cli.json("convert", models / "whole", tmp_path / "b", *flags)["engines"]
+    assert engine["precision"] == "INT8" and engine["profiles"][0]["plans"]
 
 
 @pytest.mark.parametrize("command", ["verify", "bench", "rebuild"])
@@ -153,6 +247,13 @@ def test_a_damaged_bundle_is_named(cli, int8, tmp_path):
     (file,) = shutil.copytree(int8[0], tmp_path / "m").glob("assets/*")
     os.truncate(file, 1000)
     assert file.name in cli.error("inspect", tmp_path / "m")
+
+
+def test_verify_names_an_unregistered_op_and_the_flag_for_it(cli, int8, tmp_path):
+    proto = locate.read_proto(shutil.copytree(int8[0], tmp_path / "m"))
+    proto.meta_graphs[0].graph_def.node.add(name="n", op="Acme>Tokenize")
+    (tmp_path / "m" / "saved_model.pb").write_bytes(proto.SerializeToString())
+    assert "Acme>Tokenize. Pass --import" in cli.error("verify", tmp_path / "m")
 
 
 def test_a_destination_is_replaced_only_by_force(cli, models, tmp_path):
@@ -186,5 +287,5 @@ def test_ctrl_c_leaves_nothing_and_tensorflow_stays_quiet(models, tmp_path):
         lines = [process.stderr.readline().split()[0] for _ in range(3)]
         process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.stderr.read()
-    assert lines == ["Converting", "Collecting", "Verifying"] and process.returncode != 0
+    assert lines == ["Converting", "Collecting", "Verifying"] and process.returncode == 130
     assert os.listdir(tmp_path) == ["scratch"] and not list(scratch.glob("tftrt*"))

@@ -151,7 +151,8 @@ def test_json_as_people_save_it(tmp_path, content):
         ('{"instances": []}', "at least one example"),
         ('{"instances": [[1, 2], [3]]}', "line 3, input 'x' is not a dense tensor"),
         ('{"instances": [[1, NaN]]}', "line 3, input 'x' holds NaN"),
-        ('{"instances": [["1", "2"]]}', "line 3, input 'x' has dtype"),
+        ('{"instances": [["1", "2"]]}', "line 3, input 'x' holds \"1\", but takes float32"),
+        ('{"instances": [[1, null]]}', "line 3, input 'x' holds null"),
         ('{"inputs": [[1, 2]], "signature_name": "a"}', "line 3 is for the signature 'a'"),
     ],
 )
@@ -159,6 +160,12 @@ def test_a_bad_request_is_named_by_its_line(tmp_path, line, message):
     (tmp_path / "a.jsonl").write_text(f'{{"instances": [[1, 2]]}}\n\n{line}')
     with pytest.raises(InputError, match=message):
         values(tmp_path / "a.jsonl")
+
+
+def test_text_that_was_cut_inside_an_emoji_is_named(tmp_path):
+    (tmp_path / "a.json").write_text(r'{"inputs": {"ids": [[1]], "word": ["\ud83d"]}}')
+    with pytest.raises(InputError, match="line 1, input 'word' holds half of"):
+        read(tmp_path / "a.json", TEXT)
 
 
 def test_warm_up_records(tmp_path):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,9 +36,14 @@ class Inputs:
     image_size: str | None = None
 
     def read(self, signatures: Signatures) -> Sources | None:
-        if self.path is None:
+        files = [] if self.path is None else _files(self.path)
+        if (self.image_scale or self.image_size) and "image" not in map(_kind, files):
+            raise InputError(
+                "--image-scale and --image-size apply only to image files in --data. "
+                "Leave them out: arrays and requests are used as they are."
+            )
+        if not files:
             return None
-        files = _files(self.path)
         default = next(iter(signatures))
 
         def batches() -> Iterator[tuple[str, Batch]]:
@@ -52,7 +59,7 @@ class Inputs:
 
         # Only requests say which signature they are for. Other data is not read twice for that.
         has_requests = any(_kind(file) in ("json", "records") for file in files)
-        keys = {key for key, _ in batches()} if has_requests else {default}
+        keys = {key for key, _ in itertools.islice(batches(), None if has_requests else 1)}
         if not keys:
             raise InputError(f"{self.path} holds no requests.")
         return {key: functools.partial(only, key) for key in signatures if key in keys}
@@ -72,6 +79,12 @@ class Inputs:
                 case "records":
                     for index, request in enumerate(warmup.read(file)):
                         yield request.signature, request.inputs, f"{file}, record {index}"
+
+    def no_larger_than(self, requests: Sources | None) -> Inputs:
+        """So that the batches cut from data fit the profiles that --shape asks for."""
+        given = [array for _, batch in self.each(requests) for array in batch.values()]
+        rows = max((len(array) for array in given if array.ndim), default=self.batch_size)
+        return dataclasses.replace(self, batch_size=min(self.batch_size, rows))
 
     def make_up(self, signatures: Signatures) -> Sources | None:
         if not self.shapes:

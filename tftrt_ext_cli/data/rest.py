@@ -17,6 +17,7 @@ from tftrt_ext_cli.data.types import Found, Signatures, Specs
 
 _BLANK = re.compile(r"[\s\ufeff]*")
 """Files that were joined together may each bring a byte-order mark."""
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def read(file: Path, signatures: Signatures) -> Iterator[Found]:
@@ -30,6 +31,8 @@ def read(file: Path, signatures: Signatures) -> Iterator[Found]:
             raise InputError(f'{where}: "signature_name" must be a string.')
         inputs = signatures.get(key, {})
         named = _columns(body, inputs, where)
+        for name in named.keys() & inputs.keys():
+            _check_values(named[name], inputs[name].dtype, f"{where}, input {name!r}")
         yield key, {name: _typed(v, inputs, name) for name, v in named.items()}, where
 
 
@@ -77,6 +80,23 @@ def _columns(body: dict[str, Any], inputs: Specs, where: str) -> dict[str, Any]:
     if len(inputs) > 1:
         raise InputError(f"{where} must name its inputs, which are {list(inputs)}.")
     return dict.fromkeys(inputs, value)
+
+
+def _check_values(value: Any, dtype: str, where: str) -> None:
+    """Name a null or a quoted number, which NumPy would report as the type of the whole array."""
+    kinds: Any = str | bytes if dtype == "string" else int | float
+    pending = [[value]]
+    while pending:
+        for item in pending.pop():
+            if isinstance(item, list):
+                pending.append(item)
+            elif not isinstance(item, kinds):
+                shown = json.dumps(item, ensure_ascii=False, default=repr)[:40]
+                raise InputError(f"{where} holds {shown}, but takes {dtype}. Correct that value.")
+            elif isinstance(item, str) and _SURROGATE.search(item):
+                raise InputError(
+                    f'{where} holds half of a \\u escape pair. Write bytes as {{"b64": ...}}.'
+                )
 
 
 def _typed(value: Any, inputs: Specs, name: str) -> Any:
