@@ -58,6 +58,12 @@ def test_every_include_is_in_the_target_or_in_one_of_its_dependencies():
     assert needed == set(ops["deps"])
 
 
+def test_the_sources_do_without_std_filesystem():
+    """TF Serving's toolchain has GCC 8's C++ library, which does not link it."""
+    ops = target("ops")
+    assert not [f for f in globbed(ops["srcs"] + ops["hdrs"]) if "<filesystem>" in f.read_text()]
+
+
 def test_the_dockerfile_copies_what_bazel_needs():
     copied = dict(re.findall(r"^COPY (\S+) \$\{PACKAGE\}/(\S*)$", DOCKERFILE, re.M))
     assert copied == {"serving/BUILD.bazel": "", "tftrt_ext/ops": "tftrt_ext/ops"}
