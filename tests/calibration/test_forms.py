@@ -1,7 +1,7 @@
 """Where Q/DQ pairs and casts go, and what the forms compute."""
 
+import cProfile
 import dataclasses
-import time
 from collections import Counter
 
 import numpy as np
@@ -237,7 +237,7 @@ def test_no_clip_is_left_beside_pairs():
     original, data = nets.activations_net(), batches(2, 16, 8, 8)
     segment = calibrate(original, data)
     kinds = Counter(node.op_type for node in segment.forms["weak"].model.graph)
-    assert [kinds[kind] for kind in ("Clip", "Relu", "Max", "Min")] == [0, 2, 2, 0]
+    assert [kinds[kind] for kind in ("Clip", "Relu", "Max", "Where", "Min")] == [0, 2, 1, 1, 0]
 
     net = Net([None, 32])
     scale, zero = np.float32(4 / 127), np.int8(0)
@@ -248,19 +248,19 @@ def test_no_clip_is_left_beside_pairs():
         np.testing.assert_array_equal(run(segment, "weak", x), run(segment, "float", x))
 
 
-def test_passes_take_linear_time():
-    def seconds(depth):
+def test_passes_do_linear_work():
+    def calls(depth):
         net, x = Net([None, 16]), "x"
         for _ in range(depth):
             x = net.op("Add", x, net.op("Relu", net.dense(x, 16, 16)))
         model = net.segment(x).forms["float"].model
         names = [node.name for node in model.graph if node.op_type == "MatMul"]
         ranges = dict.fromkeys(["x", *(node.name for node in model.graph)], 1.0)
-        start = time.process_time()
-        precision.forms(model, "INT8", recipe=precision.Recipe(tuple(names), ranges))
-        return time.process_time() - start
+        with cProfile.Profile() as profile:
+            precision.forms(model, "INT8", recipe=precision.Recipe(tuple(names), ranges))
+        return sum(entry.callcount for entry in profile.getstats())
 
-    assert seconds(800) < 24 * seconds(100)
+    assert calls(400) < 9 * calls(50)
 
 
 def uneven_net(name="net", residual=False):

@@ -397,7 +397,6 @@ LINEAR = [
         lambda x: _op("BatchMatMulV3", x, weights(3, 1, 8, 2), Tout=tf.float32),
         SEQUENCE,
     ),
-    Case("LSTM cell", _lstm_cell, Tensor("b 8"), X, Y),
     Case("tensordot", lambda x: tf.tensordot(x, weights(6, 4, 2, 3), 2), FIXED),
     *(
         Case(
@@ -426,6 +425,7 @@ LINEAR = [
     ),
     Case("attention masked twice", _masked_twice, SEQUENCE, Tensor("b h h", "bool", low=-1)),
     Case("causal attention", lambda x: _causal(x, x, use_causal_mask=True), SEQUENCE),
+    Case("LSTM cell", _lstm_cell, Tensor("b 8"), X, Y),
 ]
 
 REDUCTION = [
@@ -483,6 +483,11 @@ REDUCTION = [
         for e, r in itertools.product((False, True), repeat=2)
     ),
     Case("Cumsum int32", partial(tf.cumsum, axis=1), I),
+    Case(
+        "extremes that a float cannot hold",
+        lambda i: (tf.reduce_max(i, 1), tf.reduce_min(i, 0), tf.argmax(i, 1), tf.argmin(i, 0)),
+        Tensor("b 5", "int32", 2**30, 2**30 + 50),
+    ),
 ]
 
 SHAPING = [

@@ -1,5 +1,6 @@
 """Every rule's cases, through the public converter and against TensorFlow."""
 
+import collections
 import dataclasses
 
 import pytest
@@ -12,11 +13,20 @@ from tftrt_ext import bundle, runtime
 from tftrt_ext.lowering.registry import RULES
 from tftrt_ext.profiles import Profile
 
-GROUPS = {
-    f"{family}-{start}": cases[start : start + 20]
-    for family, cases in FAMILIES.items()
-    for start in range(0, len(cases), 20)
+APART = {
+    # TensorRT 8.6 builds these, but refuses them in one graph with all the others of their group.
+    "diagonals": "diagonals",
+    "from bool": "casts",
+    "to uint8": "casts",
+    # These show faults that other readers of their inputs could hide.
+    "LSTM cell": "cell",
+    "extremes that a float cannot hold": "extremes",
+    **{case.name: "clips" for case in FAMILIES["quantization"] if "before a grid" in case.name},
 }
+GROUPS = collections.defaultdict(list)
+for family, cases in FAMILIES.items():
+    for index, case in enumerate(cases):
+        GROUPS[APART.get(case.name, f"{family}-{index // 20 * 20}")].append(case)
 
 
 @pytest.fixture(scope="module", params=FAMILIES)

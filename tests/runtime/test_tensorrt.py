@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests import support as models
 from tests.runtime import support
 from tests.runtime.support import batches, counts, dense, dense_answer, relative_error, rows
 from tftrt_ext import runtime
@@ -259,6 +260,29 @@ def test_running_out_of_memory_costs_only_that_request(tmp_path):
     support.run_python(SMALL_GPU, tmp_path / "bundle", TF_FORCE_GPU_ALLOW_GROWTH="false")
 
 
+TWO_GPUS = """
+import sys
+import tensorflow as tf
+from tests.runtime import support
+from tftrt_ext import bundle, runtime
+
+halves = [tf.config.LogicalDeviceConfiguration(memory_limit=512)] * 2
+tf.config.set_logical_device_configuration(tf.config.list_physical_devices("GPU")[0], halves)
+segment, x = support.dense(), support.rows(3)
+loaded = runtime.load(bundle.write(sys.argv[1], [segment]))
+for device in ["GPU:0", "GPU:1"] * 5:
+    with tf.device(device):
+        (y,) = runtime.run(loaded, segment.name, [x])
+    assert y.backing_device.endswith(device)
+    assert support.relative_error(y, support.dense_answer(x)) < 1e-5
+assert support.counts(segment) == {"engine_runs": 10, "engines_built": 2}, support.counts(segment)
+"""
+
+
+def test_each_device_has_engines_of_its_own(tmp_path):
+    support.run_python(TWO_GPUS, tmp_path / "bundle", TF_FORCE_GPU_ALLOW_GROWTH="false")
+
+
 @pytest.mark.parametrize("option", ["hardware_compatible", "version_compatible"])
 def test_compatible_plans_load(backend, strict, start, option):
     node = start(dense(profiles=(batches(1, 4),), **{option: True}))
@@ -302,3 +326,15 @@ def test_onnx_runtime_hooks_and_weights_work_on_a_gpu_host(strict, start, monkey
     for actual, wanted in zip(weights, stored, strict=True):
         np.testing.assert_array_equal(actual, wanted)
     assert support.stats_of(node.segment).backend == "onnxruntime"
+
+
+def test_plans_load_on_the_gpu_with_the_model(backend, tmp_path):
+    weights = support.WEIGHTS + len(backend.name)  # Equal models would share their engines.
+    spec = tf.TensorSpec([None, 32])
+    source = models.save_function(tmp_path / "source", lambda x: tf.tanh(x @ weights) + 1, spec)
+    saved = models.convert(source, [rows(2)])
+    with models.counting() as loading:
+        model = tf.saved_model.load(saved)
+    with models.counting() as running:
+        models.call(model, rows(2))
+    assert (loading.engines_loaded, running.engines_loaded, running.engine_runs) == (1, 0, 1)

@@ -208,6 +208,10 @@ def reduce(op: str, x: Value, axes: Sequence[int], keep_dims: bool = False) -> V
     source, perm = stored(x)
     inner = sorted({perm[axis] for axis in axes if x.shape[axis] != 1})
     if inner:
+        if source.dtype in INTEGERS and source.known is None and not _is_selected(source):
+            # TensorRT 8.6's own kernel rounds integers to float. A selection draws the reduction
+            # into its compiler, which does not.
+            source = where(equal(source, 0), 0, source)
         shape = [1 if axis in inner else dim for axis, dim in enumerate(source.shape)]
         if op == "ReduceSum":
             source = graph.add(op, [source, graph.constant(inner, "int64")], shape, keepdims=1)
@@ -215,6 +219,12 @@ def reduce(op: str, x: Value, axes: Sequence[int], keep_dims: bool = False) -> V
             source = graph.add(op, [source], shape, axes=inner, keepdims=1)
     result = transpose(source, perm)
     return result if keep_dims else squeeze(result, axes)
+
+
+def _is_selected(x: Value) -> bool:
+    while x.op in (*onnx_ops.RESHAPES, "Cast", "Expand", "Transpose") and x.dtype != "bool":
+        x = x.operand()
+    return x.op == "Where" or x.dtype == "bool"
 
 
 def matmul(a: Value, b: Value) -> Value:

@@ -1,58 +1,98 @@
-"""Take every Clip out of a graph that holds Q/DQ pairs.
+"""Take out the clamps that TensorRT 8.6 gets wrong before a Q/DQ pair.
 
-TensorRT 8.6 moves a QuantizeLinear above a Clip, and then clips the integers at the float bounds.
-It does the same to a Relu and a Min, which it first joins into a Clip. The pair usually saturates
-at the upper bound anyway, so that ReLU6 is a plain Relu, which fuses everywhere.
+It moves a QuantizeLinear above a Clip, and then clips the integers at the float bounds. It does the
+same to a Relu or a maximum with a minimum, which it joins into a Clip. The pair usually saturates
+at the upper bound anyway, so that ReLU6 is a plain Relu, which fuses everywhere. Any other upper
+bound becomes a Where, which nothing moves across. So does a lower bound on a tensor that has other
+readers, where the builder fails.
 """
 
 from __future__ import annotations
 
 import math
 
-import numpy as np
 import onnx_ir as ir
 
-from tftrt_ext.precision.editing import FLOAT, FLOAT16, Editor, constant, operand, readers
+from tftrt_ext.precision.editing import (
+    FLOAT,
+    FLOAT16,
+    PRODUCTS,
+    Editor,
+    constant,
+    op_types,
+    operand,
+    operands,
+    readers,
+)
+
+_BARRIERS = PRODUCTS | op_types("Add DequantizeLinear Div Mul Shape Sub")
+"""No QuantizeLinear moves above these."""
+
+Bounds = tuple[ir.Value, ir.Value | None, ir.Value | None]
+"""A tensor, and its lower and upper bound."""
 
 
 def without_clips(model: ir.Model) -> ir.Model:
-    """An equivalent graph, or the same one if it lacks pairs or clips."""
-    kinds = {node.op_type for node in model.graph}
-    if "QuantizeLinear" not in kinds or not kinds & {"Clip", "Min"}:
+    """An equivalent graph, or the same one if no clamp leads to a pair."""
+    if not _clamps(model.graph):
         return model
     editor = Editor(model)
-    for node in list(editor.graph):
-        if node.op_type == "Clip" and node.outputs[0].dtype in (FLOAT, FLOAT16):
-            _replace(editor, node)
-    for node in editor.graph:
-        if node.op_type == "Relu" and any(n.op_type == "Min" for n, _ in readers(node.outputs[0])):
-            dtype = node.outputs[0].dtype or FLOAT
-            node.op_type = "Max"
-            node.resize_inputs(2)
-            node.replace_input_with(1, editor.constant("zero", np.zeros((), dtype.numpy())))
+    for node in _clamps(editor.graph):
+        _replace(editor, node)
     return editor.finish()
 
 
+def _clamps(graph: ir.Graph) -> list[ir.Node]:
+    leading: set[ir.Value] = set()
+    found = []
+    for node in reversed(graph):
+        leads = node.op_type not in _BARRIERS and not leading.isdisjoint(node.outputs)
+        if leads or node.op_type == "QuantizeLinear":
+            leading.update(operands(node))
+        if leads and node.outputs[0].dtype in (FLOAT, FLOAT16) and _bounds(node):
+            found.append(node)
+    return found
+
+
+def _bounds(node: ir.Node) -> Bounds | None:
+    if node.op_type == "Clip":
+        low, high = (*node.inputs[1:], None, None)[:2]
+        return operand(node, 0), low, high
+    if node.op_type in ("Max", "Min") and len(node.inputs) == 2:
+        for x, bound in (operands(node), operands(node)[::-1]):
+            if (array := constant(bound)) is not None and array.ndim == 0:
+                return (x, bound, None) if node.op_type == "Max" else (x, None, bound)
+    return None
+
+
 def _replace(editor: Editor, node: ir.Node) -> None:
-    x, (low, high) = operand(node, 0), (*node.inputs[1:], None, None)[:2]
+    """The node itself becomes the last step, so that its name and its output's stay."""
+    bounds = _bounds(node)
+    assert bounds is not None
+    x, low, high = bounds
     least, most = constant(low), constant(high)
-    steps: list[tuple[str, ir.Value | None]] = []
+
+    def insert(op_type: str, inputs: list[ir.Value], dtype: ir.DataType | None = None) -> ir.Value:
+        name = editor.fresh(f"{node.name}/{op_type}")
+        result = ir.val(name, dtype or node.outputs[0].dtype, node.outputs[0].shape)
+        editor.graph.insert_before(node, ir.node(op_type, inputs, outputs=[result], name=name))
+        return result
+
+    def select(comparison: str, y: ir.Value, bound: ir.Value) -> tuple[str, list[ir.Value]]:
+        return "Where", [insert(comparison, [y, bound], ir.DataType.BOOL), bound, y]
+
+    step = "Identity", [x]
     if low is not None:
-        steps.append(("Relu", None) if least is not None and least == 0 else ("Max", low))
+        if least is not None and least == 0:
+            step = "Relu", [x]
+        else:
+            step = ("Max", [x, low]) if len(readers(x)) == 1 else select("Less", x, low)
     if high is not None and not (most is not None and most >= _saturation(node.outputs[0])):
-        steps.append(("Min", high))
-    *first, (op_type, bound) = steps or [("Identity", None)]
-    for first_type, first_bound in first:
-        name = editor.fresh(f"{node.name}/low")
-        result = ir.val(name, x.dtype, x.shape)
-        inputs = [x] if first_bound is None else [x, first_bound]
-        editor.graph.insert_before(node, ir.node(first_type, inputs, outputs=[result], name=name))
-        x = result
-    node.op_type = op_type
-    node.resize_inputs(1 if bound is None else 2)
-    node.replace_input_with(0, x)
-    if bound is not None:
-        node.replace_input_with(1, bound)
+        step = select("Greater", x if low is None else insert(*step), high)
+    node.op_type, inputs = step
+    node.resize_inputs(len(inputs))
+    for index, value in enumerate(inputs):
+        node.replace_input_with(index, value)
 
 
 def _saturation(value: ir.Value) -> float:
