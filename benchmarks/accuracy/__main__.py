@@ -136,11 +136,16 @@ def measure(name: str, options: argparse.Namespace, scratch: Path) -> list[str]:
     if options.baseline and name in models.IMAGE_MODELS:
         from benchmarks.accuracy import baseline
 
-        for per_channel in (False, True):
+        for per_channel, float_head in ((False, False), (True, False), (True, True)):
             actual = baseline.answers(
-                segments[0], calibration, test, scratch, per_channel=per_channel
+                segments[0],
+                calibration,
+                test,
+                scratch,
+                per_channel=per_channel,
+                float_head=float_head,
             )
-            label = f"quantize_static, per_channel={per_channel}"
+            label = f"quantize_static, per_channel={per_channel}" + ", float head" * float_head
             row(name, label, "", "", "", *figures(actual, expected), "")
     return remarks
 

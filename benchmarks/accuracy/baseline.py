@@ -23,7 +23,13 @@ class _Reader(quantization.CalibrationDataReader):
 
 
 def answers(
-    segment: Segment, calibration: Batches, test: Batches, scratch: Path, *, per_channel: bool
+    segment: Segment,
+    calibration: Batches,
+    test: Batches,
+    scratch: Path,
+    *,
+    per_channel: bool,
+    float_head: bool,
 ) -> np.ndarray:
     """For a model that is one segment with one input. Other options are at their defaults."""
     (binding,) = segment.inputs
@@ -33,10 +39,15 @@ def answers(
 
     original, quantized = scratch / "float.onnx", scratch / "static.onnx"
     ir.save(segment.forms["float"].model, original)
+    nodes = list(segment.forms["float"].model.graph)
+    last = max(index for index, node in enumerate(nodes) if node.op_type in ("Gemm", "MatMul"))
+    head = [node.name for node in nodes[last:]] if float_head else None
     logging.disable(logging.WARNING)  # It advises a preprocessing step that lowering has done.
     try:
         reader = _Reader(feeds(calibration))
-        quantization.quantize_static(original, quantized, reader, per_channel=per_channel)
+        quantization.quantize_static(
+            original, quantized, reader, per_channel=per_channel, nodes_to_exclude=head
+        )
     finally:
         logging.disable(logging.NOTSET)
     session = onnxruntime.InferenceSession(quantized, providers=["CPUExecutionProvider"])
