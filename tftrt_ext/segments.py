@@ -30,7 +30,7 @@ class Form:
 
     model: ir.Model
     float32_nodes: tuple[str, ...] = ()
-    """Nodes that a weakly typed builder must keep in FP32, although its flags allow less."""
+    """Nodes and inputs that a weakly typed builder must keep in FP32, whatever the precision."""
 
 
 @dataclass(frozen=True)

@@ -221,7 +221,8 @@ def test_fp16_guards_in_true_half_precision(name):
     assert relative_error(nets.run_in_true_half(segment.forms["strong"].model, x), expected) < 0.005
     products = [n for n in segment.forms["strong"].model.graph if n.op_type == "MatMul"]
     assert not products or products[-1].outputs[0].dtype == ir.DataType.FLOAT16
-    assert segment.forms["weak"].float32_nodes
+    pinned = segment.forms["weak"].float32_nodes
+    assert pinned and ("x" in pinned) == (name in ("index", "counter"))
     assert build_with_rtx(segment, x.shape)
 
 

@@ -18,9 +18,13 @@ def configure(trt: Any, network: Any, config: Any, precision: str, float32_nodes
     layers = [network.get_layer(index) for index in range(network.num_layers)]
     if any(layer.type.name in _QUANTIZATION for layer in layers):
         config.set_flag(trt.BuilderFlag.INT8)
+    inputs = [network.get_input(index) for index in range(network.num_inputs)]
     has_half = any(_gives(layer, trt.DataType.HALF) for layer in layers) or any(
-        network.get_input(index).dtype == trt.DataType.HALF for index in range(network.num_inputs)
+        tensor.dtype == trt.DataType.HALF for tensor in inputs
     )
+    # With the FP16 flag, no constraint on its readers keeps an input from being rounded.
+    if any(tensor.name in float32_nodes for tensor in inputs):
+        precision = "FP32"
     if precision == "FP32" and not has_half:
         return
 

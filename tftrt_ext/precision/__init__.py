@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from tftrt_ext.precision.clips import without_clips
 from tftrt_ext.precision.editing import FLOAT, FLOAT16, name_of
-from tftrt_ext.precision.guards import float32_nodes
+from tftrt_ext.precision.guards import float32_inputs, float32_nodes
 from tftrt_ext.precision.narrow import narrow
 from tftrt_ext.precision.quantize import Recipe, quantize
 from tftrt_ext.precision.work import multiply_adds
@@ -36,5 +36,6 @@ def forms(
         and node.op_type not in ("QuantizeLinear", "DequantizeLinear")
         and any(value.dtype == FLOAT for value in node.outputs)
     )
+    pinned += tuple(float32_inputs(weak, peaks or {}))
     strong = narrow(weak, FLOAT16 if half else ir.DataType.BFLOAT16, kept)
     return {"float": Form(model), "weak": Form(weak, pinned), "strong": Form(strong)}

@@ -85,6 +85,16 @@ def float32_nodes(
     return {name_of(node) for node in kept if node.op_type not in _NOT_ARITHMETIC}
 
 
+def float32_inputs(model: ir.Model, peaks: Mapping[str, float]) -> list[str]:
+    """The inputs that must not be rounded to FP16 on their way in: exact ones, and huge ones."""
+    exact = {value for node in _before_exact_values(model) for value in _activations(node)}
+    return [
+        name_of(value)
+        for value in model.graph.inputs
+        if value in exact or peaks.get(name_of(value), 0.0) > HALF_MAX / HEADROOM
+    ]
+
+
 def _activations(node: ir.Node) -> list[ir.Value]:
     return [value for value in operands(node) if value.dtype == FLOAT and constant(value) is None]
 

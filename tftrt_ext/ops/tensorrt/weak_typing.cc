@@ -14,6 +14,7 @@ namespace tftrt_ext::tensorrt {
 namespace {
 
 using Layers = std::vector<nv::ILayer*>;
+using Names = std::unordered_set<std::string_view>;
 
 // The parser names one layer after each node. The others that it adds have no name of their own.
 bool IsHelper(const nv::ILayer& layer) {
@@ -31,9 +32,7 @@ bool Gives(const nv::ILayer& layer, nv::DataType type) {
 }
 
 // The layers of the named nodes, with the helpers that lead to them and from them.
-std::unordered_set<nv::ILayer*> LayersOf(const TftrtSpec& spec, const Layers& layers) {
-  const std::unordered_set<std::string_view> names(spec.float32_nodes,
-                                                   spec.float32_nodes + spec.float32_node_count);
+std::unordered_set<nv::ILayer*> LayersOf(const Names& names, const Layers& layers) {
   std::unordered_set<nv::ILayer*> chosen;
   std::unordered_set<nv::ITensor*> given, taken;
   for (nv::ILayer* layer : layers) {
@@ -73,18 +72,21 @@ void ConfigureWeakTyping(const TftrtSpec& spec, nv::INetworkDefinition& network,
     layers.push_back(network.getLayer(i));
     has_half |= Gives(*layers.back(), nv::DataType::kHALF);
   }
+  const Names names(spec.float32_nodes, spec.float32_nodes + spec.float32_node_count);
+  bool is_fp32 = std::string_view(spec.precision) == "FP32";
   for (int i = 0; i < network.getNbInputs(); ++i) {
     has_half |= network.getInput(i)->getType() == nv::DataType::kHALF;
+    // With the FP16 flag, no constraint on its readers keeps an input from being rounded.
+    is_fp32 |= names.count(network.getInput(i)->getName()) > 0;
   }
   if (std::any_of(layers.begin(), layers.end(), IsQuantization)) {
     config.setFlag(nv::BuilderFlag::kINT8);
   }
-  const bool is_fp32 = std::string_view(spec.precision) == "FP32";
   if (is_fp32 && !has_half) return;
 
   // An FP32 graph needs the flag for its own half tensors, but must not be changed by it.
   config.setFlag(nv::BuilderFlag::kFP16);
-  const std::unordered_set<nv::ILayer*> chosen = LayersOf(spec, layers);
+  const std::unordered_set<nv::ILayer*> chosen = LayersOf(names, layers);
   for (nv::ILayer* layer : layers) {
     if ((is_fp32 || chosen.count(layer)) && Gives(*layer, nv::DataType::kFLOAT) &&
         !IsQuantization(layer)) {
