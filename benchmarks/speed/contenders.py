@@ -12,7 +12,7 @@ from tftrt_ext.rebuilding import stored_bundles
 
 
 class InProcess:
-    """A subclass has `call(index, wait)`. Requests are taken in turn, and times are milliseconds."""
+    """A subclass has `call(index, wait)`. Requests are taken in turn. Times are milliseconds."""
 
     def waited(self, calls):
         return [self._time([(index, True)]) for index in range(calls)]

@@ -11,6 +11,8 @@
 //   queued N          the milliseconds of N calls together; set TF_SYNC_ON_FINISH=0 to queue them
 //   metrics           the op's monitoring metrics, as name,label,...=value
 
+#include "tensorflow/cc/saved_model/loader.h"
+
 #include <dlfcn.h>
 
 #include <chrono>
@@ -20,7 +22,6 @@
 #include <string>
 #include <vector>
 
-#include "tensorflow/cc/saved_model/loader.h"
 #include "tensorflow/core/framework/node_def_util.h"
 #include "tensorflow/core/lib/monitoring/collection_registry.h"
 #include "tensorflow/core/platform/env.h"

@@ -19,7 +19,7 @@ from tftrt_ext.calibration.batches import Batch
 from tftrt_ext.calibration.data import Data
 from tftrt_ext.calibration.observer import Observer, Probe, shapes_of
 from tftrt_ext.calibration.statistics import Statistics
-from tftrt_ext.errors import InputError, cause_of, TftrtWarning
+from tftrt_ext.errors import InputError, TftrtWarning, cause_of
 from tftrt_ext.profiles import Shapes
 from tftrt_ext.segments import Segment
 
