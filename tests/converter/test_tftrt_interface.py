@@ -125,7 +125,7 @@ def test_tftrts_saved_plans_are_dropped(tmp_path):
     graph.asset_file_def.add(filename=name, tensor_info={"name": "path:0"})
     graph.object_graph_def.nodes.add(asset={"asset_file_def_index": 0})
     add = graph.graph_def.node.add
-    add(name="path", op="Placeholder", attr={"dtype": {"type": tf.string.as_datatype_enum}})
+    add(name="path", op="Placeholder").attr["dtype"].type = tf.string.as_datatype_enum
     add(name="cache", op="CreateTRTResourceHandle")
     add(name="fill", op="InitializeTRTResource", input=["cache", "path"])
     next(node for node in graph.graph_def.node if node.name == "NoOp").input.append("^fill")

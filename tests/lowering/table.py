@@ -56,7 +56,9 @@ UNARY = [
     *each("Softplus", WIDE, tiny=True),
     *each("LogSoftmax Sigmoid Tanh", WIDE, suffix=" of large numbers"),
     *each("Erfc", Tensor("b h 6", low=-4, high=6), tiny=True),
-    *each("Abs Neg Sign Relu Relu6 Round", LARGE, suffix=" int32"),
+    *each("Abs Neg Sign Relu Relu6", LARGE, suffix=" int32"),
+    # TensorFlow 2.18's own kernel gives zeros.
+    *each("Round" if raw.Round(x=7) == 7 else "", LARGE, suffix=" int32"),
     Case(
         "copies",
         lambda x: (

@@ -214,7 +214,7 @@ def serialized_examples(folder):
         return dense(features["x"], kernel)
 
     def example(row):
-        feature = {"x": {"float_list": {"value": row}}}
+        feature = {"x": tf.train.Feature(float_list={"value": row})}
         return tf.train.Example(features={"feature": feature}).SerializeToString()
 
     save_function(folder, serve, tf.TensorSpec([None], tf.string), kernel=kernel)

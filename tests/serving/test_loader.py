@@ -36,7 +36,9 @@ def test_with_no_tensorrt_the_original_ops_answer(tmp_path, name):
 
 
 def test_a_bad_request_gets_tensorflows_error_and_the_next_one_works(convnet, tmp_path):
-    with Loader(support.convert(convnet, [BATCH], destination=tmp_path)) as loader:
+    saved = support.convert(convnet, [BATCH], destination=tmp_path)
+    # TensorFlow 2.18's oneDNN convolution aborts on a wrong rank, in an unconverted model too.
+    with Loader(saved, TF_ENABLE_ONEDNN_OPTS="0") as loader:
         for wrong in (nets.normal(16, 16, 3), nets.normal(1, 16, 16, 4)):
             with pytest.raises(LoaderError, match="INVALID_ARGUMENT"):
                 loader.run({"images": wrong})
