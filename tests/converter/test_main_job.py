@@ -8,6 +8,7 @@ from tests.nets import images
 from tests.support import call, convert, converter_for, counting, segments_of
 from tftrt_ext.backends import onnx_runtime
 from tftrt_ext.errors import TftrtWarning
+from tftrt_ext.savedmodel import locate
 
 SHAPES = [images(2, 16), images(4, 24), images(8, 32)]
 LIMITS = {"FP32": 1e-10, "FP16": 1e-5, "INT8": 1e-3}
@@ -187,3 +188,11 @@ def test_weights_too_large_to_copy_give_the_same_answers(convnet, tmp_path, monk
     with counting() as counts:
         support.assert_close(call(saved, SHAPES[0]), expected)
     counts.assert_on_engines()
+
+
+def test_the_fallback_branches_on_a_value_that_stays_on_the_host(convnet, tmp_path):
+    """A GPU keeps a bool predicate in its own memory, and copying it there waits for the engine."""
+    graph = locate.read_proto(convert(convnet, destination=tmp_path)).meta_graphs[0].graph_def
+    nodes = [node for function in graph.library.function for node in function.node_def]
+    readers = {node.op for node in nodes if any(":ok:" in name for name in node.input)}
+    assert readers == {"Case"}
