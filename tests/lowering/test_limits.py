@@ -173,6 +173,18 @@ def test_integer_division_never_traps():
     assert (result[0], result[2]) == (-(2**31), 1)
 
 
+def test_an_integer_quotient_of_one_is_rounded_before_it_is_multiplied():
+    def function(x):
+        size = tf.shape(x)[0]
+        return tf.roll(x, 1, 0), 1 % size, 1 // (size + 1) * size
+
+    direct = Direct(function, tf.TensorSpec([None]))
+    for size in (1, 2, 5):
+        x = np.arange(size, dtype="float32")
+        rolled, *numbers = direct(x)
+        assert (rolled.tolist(), numbers) == (np.roll(x, 1).tolist(), [1 % size, 0])
+
+
 def test_the_documented_rule_puts_its_op_on_the_engine(tmp_path):
     def function(x):
         return tf.math.xlog1py(x * 2 + 1, x * x + 1) * 3 - 1

@@ -71,8 +71,13 @@ class _Session(onnxruntime.InferenceSession):
             options,
             providers=["CPUExecutionProvider"],
             enable_fallback=False,
-            # These drop an activation before a QuantizeLinear, which is wrong for FP8.
-            disabled_optimizers=["ReluQuantRewrite", "ClipQuantRewrite"],
+            disabled_optimizers=[
+                # These drop an activation before a QuantizeLinear, which is wrong for FP8.
+                "ReluQuantRewrite",
+                "ClipQuantRewrite",
+                # It turns (1 / x) y into y / x, which is wrong for integers.
+                "DivMulFusion",
+            ],
         )
 
     def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
