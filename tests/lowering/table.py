@@ -177,6 +177,16 @@ def _grouped_transposed(x, groups=(0, 1)):
     return tf.nn.conv2d_transpose(x[..., part], weights(3, 3, 3, 4)[..., part], shape, 2, "SAME")
 
 
+def _dilated_transposed(x, spread=False):
+    """On a CPU only oneDNN can dilate this op. `spread` puts zeros in the kernel instead."""
+    kernel, shape = weights(3, 3, 3, 4), tf.concat([tf.shape(x)[:3], [3]], 0)
+    if not spread:
+        return tf.nn.conv2d_transpose(x, kernel, shape, 1, "SAME", dilations=2)
+    wide = np.zeros((5, 5, 3, 4), np.float32)
+    wide[::2, ::2] = kernel
+    return tf.nn.conv2d_transpose(x, wide, shape, 1, "SAME")
+
+
 def _there_and_back(x, stride):
     y = _conv(x, (3, 3), stride, "SAME")
     return tf.nn.conv2d_transpose(y, weights(3, 3, 4, 3), tf.shape(x), stride, "SAME")
@@ -257,8 +267,9 @@ CONVOLUTION = [
     Case("Conv1DTranspose", layer("Conv1DTranspose", 3, 3, strides=2), SEQUENCE),
     Case(
         "Conv2DTranspose dilated",
-        layer("Conv2DTranspose", 3, 3, dilation_rate=2, padding="same"),
+        _dilated_transposed,
         IMAGE,
+        reference=partial(_dilated_transposed, spread=True),
     ),
     Case("Conv3DTranspose", layer("Conv3DTranspose", 2, 3, strides=2, padding="same"), VOLUME),
 ]
