@@ -12,12 +12,11 @@ import numpy as np
 
 from tftrt_ext import lowering, precision
 from tftrt_ext.graph import Graph, Ref, Region, Shape
-from tftrt_ext.savedmodel import control_flow
+from tftrt_ext.savedmodel import control_flow, xla
 from tftrt_ext.savedmodel.analysis import Analysis, analyse
 from tftrt_ext.savedmodel.entry import Entry, Layout
 from tftrt_ext.savedmodel.folding import Folder
 from tftrt_ext.savedmodel.graph_layout import GraphLayout
-from tftrt_ext.savedmodel.inline import needs_xla
 from tftrt_ext.savedmodel.object_layout import ObjectLayout
 from tftrt_ext.savedmodel.source import Source
 from tftrt_ext.savedmodel.splice import Placement, constants_of, fallback_weights
@@ -192,8 +191,10 @@ class _Planner:
     ) -> tuple[FunctionPlan, ...]:
         op, graph = analysis.flat.ops[node], analysis.graph
         flats = {name: self._library.inlined(name) for name in control_flow.body_names(op)}
-        if any(map(needs_xla, flats.values())):
+        if any(map(xla.needs_xla, flats.values())):
             return ()
+        if xla.is_compiled(op.attr):
+            flats = {name: xla.marked(flat) for name, flat in flats.items()}
         plans = []
         for index, name in enumerate(control_flow.body_names(op)):
             fixed = control_flow.fixed_args(op, flats[name])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,10 +14,10 @@ from tftrt_ext import progress, runtime, timing
 from tftrt_ext.graph import Ref
 from tftrt_ext.planning import FunctionPlan, ModelPlan, without_segments
 from tftrt_ext.requests import Request, Requests
-from tftrt_ext.savedmodel import protos
-from tftrt_ext.savedmodel.flat import ARG
+from tftrt_ext.savedmodel import protos, xla
+from tftrt_ext.savedmodel.flat import ARG, Flat
 from tftrt_ext.savedmodel.splice import Placement, fallback_weights, original_ops
-from tftrt_ext.savedmodel.tf_internals import GraphDef
+from tftrt_ext.savedmodel.tf_internals import FunctionDef, GraphDef, register_function
 from tftrt_ext.segments import Segment
 from tftrt_ext.staging import Staged
 
@@ -83,7 +84,7 @@ def _original(function: FunctionPlan, at: Placement) -> Callable[..., Any]:
         ref: tf.identity(tf.constant(v)) for ref, v in fallback_weights(graph, at.region).items()
     }
     proto = GraphDef(versions={"producer": tf.version.GRAPH_DEF_VERSION})
-    for op in flat.ops.values():
+    for op in xla.without_marks(flat, _register).ops.values():
         protos.write_node(
             protos.placeholder(op.name, *op.outputs) if op.op == ARG else op, proto.node.add()
         )
@@ -94,3 +95,11 @@ def _original(function: FunctionPlan, at: Placement) -> Callable[..., Any]:
         return tf.graph_util.import_graph_def(proto, feeds, list(map(str, flat.results)))
 
     return run
+
+
+def _register(wish: str, flat: Flat) -> str:
+    """An imported graph finds its functions in the process's one library."""
+    name, function = f"{wish}_{uuid.uuid4().hex}", FunctionDef()
+    protos.write_function(name, flat, function)
+    register_function(function)
+    return name

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tftrt_ext.graph import Ref
-from tftrt_ext.savedmodel import attrs, entry, protos
+from tftrt_ext.savedmodel import attrs, entry, protos, xla
 from tftrt_ext.savedmodel.entry import BundleAsset, Entry
 from tftrt_ext.savedmodel.flat import ARG, Flat, Names, Op, closure, identity, in_order, unique
 from tftrt_ext.savedmodel.folding import is_numeric
@@ -131,7 +131,7 @@ class GraphLayout:
                 del nodes[index]
         names = Names(node.name for node in nodes)
         for key, flat in new.items():
-            self._add_copy(meta_graph, key, flat, names)
+            self._add_copy(meta_graph, key, xla.without_marks(flat, library.add), names)
         # A caller may keep only a signature, and no handle is bound to that.
         entry.load_at_init(meta_graph, bundle, pinned=True)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tftrt_ext.graph import Ref
+from tftrt_ext.savedmodel import xla
 from tftrt_ext.savedmodel.flat import ARG, CALLS, Flat, Names, Op, identity, unique
 
 # These tie a node to XLA, to a custom gradient, or to a neighbour whose name changes.
@@ -16,29 +17,26 @@ def has_tf1_control_flow(flat: Flat) -> bool:
     return any(op.op in _TF1_CONTROL_FLOW for op in flat.ops.values())
 
 
-def needs_xla(flat: Flat) -> bool:
-    """Whether the function has ops that only XLA can run."""
-    return any(op.op.startswith("Xla") and op.op != "XlaCallModule" for op in flat.ops.values())
-
-
 def inline(flat: Flat, inlined: Callable[[str], Flat]) -> Flat:
     """`inlined` gives a function of the library, with its own calls inlined."""
     if has_tf1_control_flow(flat):
         # There a node's frame and branch follow from its edges, so those stay as they are.
         return flat.but(ops={name: _clean(op) for name, op in flat.ops.items()})
     calls = {name: inlined(op.get("f")) for name, op in flat.ops.items() if op.op in CALLS}
-    calls = {k: f for k, f in calls.items() if not (needs_xla(f) or has_tf1_control_flow(f))}
+    calls = {k: f for k, f in calls.items() if not (xla.needs_xla(f) or has_tf1_control_flow(f))}
     names = Names(flat.ops)
     ops: dict[str, Op] = {}
     tensors: dict[Ref, Ref] = {}
     for name, op in flat.ops.items():
         if name in calls:
-            body, results = _expand(op, calls[name], names)
+            callee = xla.marked(calls[name]) if xla.is_compiled(op.attr) else calls[name]
+            body, results = _expand(op, callee, names)
             ops |= {new.name: new for new in body}
             tensors |= dict(zip(op.refs, results, strict=True))
         else:
             ops[name] = op if op.op in CALLS else _clean(op)
-    return without_identities(flat.but(ops=ops).rewired(tensors))
+    flat = without_identities(flat.but(ops=ops).rewired(tensors))
+    return xla.marked(flat) if xla.is_compiled(flat.attr) else flat
 
 
 def _clean(op: Op) -> Op:

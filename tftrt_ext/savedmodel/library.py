@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tftrt_ext.errors import InputError
-from tftrt_ext.savedmodel import attrs, protos
+from tftrt_ext.savedmodel import attrs, protos, xla
 from tftrt_ext.savedmodel.flat import Flat, closure
 from tftrt_ext.savedmodel.inline import inline
 from tftrt_ext.savedmodel.tf_internals import FunctionDefLibrary, NodeDef
@@ -61,6 +61,7 @@ class Library:
         return self._inlined[name]
 
     def add(self, wish: str, flat: Flat) -> str:
+        flat = xla.without_marks(flat, self.add)
         # The fingerprint needs a number at the end, and Python's loader strips this prefix.
         number = len(self.functions)
         while (name := f"__inference_{wish}_{number}") in self.functions:

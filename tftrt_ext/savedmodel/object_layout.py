@@ -8,11 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from tftrt_ext.graph import Ref
-from tftrt_ext.savedmodel import attrs, entry, op_names
+from tftrt_ext.savedmodel import attrs, entry, op_names, xla
 from tftrt_ext.savedmodel.entry import BundleAsset, Entry
 from tftrt_ext.savedmodel.flat import ARG, CALLS, Flat, Names, Op, closure, function_of, identity
 from tftrt_ext.savedmodel.folding import is_numeric
-from tftrt_ext.savedmodel.inline import needs_xla
 from tftrt_ext.savedmodel.library import Library
 from tftrt_ext.savedmodel.source import Source
 from tftrt_ext.savedmodel.tf_internals import (
@@ -52,7 +51,7 @@ class ObjectLayout:
                 if name in found or name not in self._objects.concrete_functions:
                     continue
                 flat = library.inlined(name)
-                if not needs_xla(flat):
+                if not xla.needs_xla(flat):
                     inputs = {keyword: flat.args[place] for keyword, place in keywords.items()}
                     found[name] = Entry(name, key, flat, self._values(name, flat), inputs)
         return list(found.values())
@@ -153,7 +152,7 @@ class ObjectLayout:
                     node.op = "StatefulPartitionedCall"
                     node.attr["f"].func.name = name
                     node.attr["Tin"].CopyFrom(attrs.of_types(flat.spec(Ref(a)).dtype for a in args))
-                    for key in ("_XlaMustCompile", "_read_only_resource_inputs"):
+                    for key in (xla.MUST_COMPILE, "_read_only_resource_inputs"):
                         node.attr.pop(key, None)
         _rename_traces(meta_graph, renamed)
 

@@ -15,6 +15,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObject, SavedObjectGraph
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 from tensorflow.python.eager import context, execute
+from tensorflow.python.framework.kernels import get_registered_kernels_for_op as registered_kernels
 from tensorflow.python.framework.op_def_registry import get as registered_op
 from tensorflow.python.saved_model.pywrap_saved_model.fingerprinting import (
     CreateFingerprintDef as fingerprint,
@@ -38,9 +39,16 @@ __all__ = [
     "TrackableObjectGraph",
     "VariableDef",
     "fingerprint",
+    "register_function",
+    "registered_kernels",
     "registered_op",
     "run_op",
 ]
+
+
+def register_function(function: FunctionDef) -> None:
+    context.ensure_initialized()
+    context.context().add_function_def(function)
 
 
 def run_op(op: str, inputs: Sequence[Any], attrs: dict[str, Any], outputs: int) -> list[Any]:

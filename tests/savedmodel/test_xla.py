@@ -1,0 +1,104 @@
+"""Ops that ran only because XLA compiled them still run as the original ops of a segment."""
+
+import os
+
+import keras
+import tensorflow as tf
+
+from benchmarks.models import randomize
+from tests import support
+from tests.lowering.cases import weights
+from tests.nets import normal
+from tftrt_ext.savedmodel import locate
+
+IMAGES = tf.TensorSpec((None, 4, 4, 4))
+VOLUMES = tf.TensorSpec((None, 4, 4, 4, 4))
+
+
+def planes(x):
+    x = tf.nn.conv2d(x, weights(3, 3, 4, 4), 1, "SAME", "NCHW")
+    return tf.nn.max_pool2d(tf.tanh(x), 2, 1, "SAME", "NCHW")
+
+
+def dilated_transposed(x):
+    return tf.nn.conv2d_transpose(x, weights(3, 3, 4, 4), tf.shape(x), 1, "SAME", dilations=2)
+
+
+def grouped_transposed(x):
+    return tf.nn.conv2d_transpose(x, weights(3, 3, 2, 4), (tf.shape(x)[0], 4, 4, 4), 1, "SAME")
+
+
+def dilated_volumes(x):
+    return tf.raw_ops.Conv3D(
+        input=x,
+        filter=weights(2, 2, 2, 4, 4),
+        strides=[1] * 5,
+        padding="SAME",
+        dilations=[1, 2, 2, 2, 1],
+    )
+
+
+def type_without_a_kernel(x):
+    return x + tf.cast(tf.math.rint(tf.cast(x, tf.float16)), tf.float32)
+
+
+def loop(x):
+    return tf.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, planes(y)), (0, x))[1]
+
+
+def save_compiled(folder, function, spec=IMAGES):
+    inner = tf.function(function, jit_compile=True, autograph=False)
+    return support.save_function(folder, lambda x: tf.tanh(inner(x + 1) * 2), spec)
+
+
+def save_grouped(folder):
+    layers = keras.layers
+    model = keras.Sequential(
+        [keras.Input(IMAGES.shape[1:]), layers.Conv2D(6, 3, groups=2), layers.Conv2D(3, 1)]
+    )
+    randomize(model)
+    model.export(str(folder), verbose=False)
+    return folder
+
+
+def check_all(scratch):
+    """Each model is built for batch 2, so that its original ops answer batch 3."""
+    sources = {save_grouped(scratch / "grouped"): IMAGES}
+    for function in (planes, dilated_transposed, grouped_transposed, type_without_a_kernel, loop):
+        sources[save_compiled(scratch / function.__name__, function)] = IMAGES
+    sources[save_compiled(scratch / "volumes", dilated_volumes, VOLUMES)] = VOLUMES
+    for source, spec in sources.items():
+        seen, unseen = (normal(size, *spec.shape[1:]) for size in (2, 3))
+        converted = source
+        for _ in range(2):  # The second time, the source is a converted model.
+            converted = support.convert(converted, [seen], allow_build_at_runtime=False)
+            support.assert_same_on_engines(source, converted, [seen])
+            with support.counting() as counts:
+                support.assert_close(support.call(converted, unseen), support.call(source, unseen))
+            assert counts.fallback_runs > 0, source
+
+    source, batch = scratch / "planes", normal(2, 4, 4, 4)
+    raced = support.convert(source, [batch], destination=scratch / "raced", never_slower=True)
+    support.assert_close(support.call(raced, batch), support.call(source, batch))
+    os.environ["TF_TRT_OP_DENYLIST"] = "Conv2D"
+    divided = support.convert(source, [batch], destination=scratch / "cut", minimum_segment_size=1)
+    support.assert_same_on_engines(source, divided, [batch], nodes=2)
+
+
+def test_ops_that_only_xla_runs_on_a_cpu(tmp_path):
+    """In a new process, since oneDNN would hide most of these on the processors that get it."""
+    script = f"from {__name__} import *; import pathlib; check_all(pathlib.Path({str(tmp_path)!r}))"
+    settings = {"TF_ENABLE_ONEDNN_OPTS": "0", "CUDA_VISIBLE_DEVICES": ""}
+    support.run_python("-c", script, env=os.environ | settings)
+
+
+def test_other_ops_are_not_compiled(tmp_path):
+    def plain(x):
+        return tf.nn.bias_add(tf.nn.conv2d(x, weights(3, 3, 4, 4), 1, "SAME"), weights(4))
+
+    proto = locate.read_proto(support.convert(save_compiled(tmp_path / "model", plain)))
+    names = [
+        function.signature.name for function in proto.meta_graphs[0].graph_def.library.function
+    ]
+    assert any("tftrt_fallback" in name for name in names)
+    assert not any("tftrt_compiled" in name for name in names)
