@@ -278,7 +278,8 @@ def test_ctrl_c_leaves_nothing_and_tensorflow_stays_quiet(models, tmp_path):
         "1x8x8x3",
     ]
     with subprocess.Popen(
-        [sys.executable, *command],
+        # A suite that a shell started in the background passes on an ignored SIGINT.
+        ["env", "--default-signal=INT", sys.executable, *command],
         cwd=support.ROOT,
         env=environment | {"TMPDIR": str(scratch)},
         stderr=subprocess.PIPE,
