@@ -22,6 +22,7 @@ _COLUMNS = (
 )
 
 _CLEAR_MARGIN = 1.0
+_PARTS = ("test", "validation", "unfamiliar")
 
 
 def parse() -> argparse.Namespace:
@@ -30,7 +31,7 @@ def parse() -> argparse.Namespace:
     add("names", nargs="+", choices=models.NAMES)
     add("--models", type=Path, required=True, help="where SavedModels are, or are exported to")
     add("--images", type=Path, help="crops from `python -m benchmarks.accuracy.samples FILE.npz`")
-    add("--part", choices=("test", "validation"), default="test", help="what to measure on")
+    add("--part", choices=_PARTS, default="test", help="what to measure on")
     add("--test-batches", type=int, help="test on only this many batches of 8")
     add("--precisions", nargs="+", default=["INT8"], type=str.upper)
     add("--algorithms", nargs="+", default=[None], help="calibration algorithms to compare")
@@ -38,7 +39,10 @@ def parse() -> argparse.Namespace:
     add("--baseline", action="store_true", help="also run ONNX Runtime's quantize_static")
     add("--optimization-level", type=int, default=0)
     add("--layers", type=Path, help="on a GPU, append the engine inspector's layers to this file")
-    return parser.parse_args()
+    options = parser.parse_args()
+    if options.part == "unfamiliar" and set(options.names) - set(models.IMAGE_MODELS):
+        parser.error("--part unfamiliar has only photographs")
+    return options
 
 
 def data(name: str, images: Path | None, part: str) -> list[samples.Batches]:

@@ -1,6 +1,7 @@
-"""Real photographs and short reviews, in three parts.
+"""Real photographs and short reviews, in parts.
 
 "test" shares no photograph and no clause with the others. Defaults are chosen on "validation".
+"unfamiliar" has only photographs. No choice may be made on it, so that it stays a fair check.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ _PHOTOGRAPHS = {
     "calibration": (64, _CALIBRATED),
     "test": (192, "chelsea rocket stereo_motorcycle flower retina coins"),
     "validation": (96, f"{_CALIBRATED} brick cell clock gravel moon page"),
+    "unfamiliar": (96, "grace_hopper grass text microaneurysms"),
 }
 # A model wrote these. They carry no labels: the measure is agreement with the original.
 _CLAUSES = (
@@ -59,14 +61,17 @@ _JOINS = (", and ", ", but ", ". ", ", although ")
 
 
 def photographs() -> dict[str, np.ndarray]:
-    """Seeded 224 x 224 crops, as uint8, of photographs from scikit-image and scikit-learn."""
+    """Seeded 224 x 224 crops, as uint8, of the photographs that three libraries ship."""
     import skimage.data
+    from matplotlib.cbook import get_sample_data
     from PIL import Image
     from sklearn.datasets import load_sample_image
 
     def load(name: str) -> Image.Image:
         if name in ("china", "flower"):
             return Image.fromarray(load_sample_image(f"{name}.jpg"))
+        if name == "grace_hopper":
+            return Image.open(get_sample_data(f"{name}.jpg", asfileobj=False))
         pixels = getattr(skimage.data, name)()
         return Image.fromarray(pixels[0] if isinstance(pixels, tuple) else pixels).convert("RGB")
 
