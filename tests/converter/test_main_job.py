@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -196,3 +198,37 @@ def test_the_fallback_branches_on_a_value_that_stays_on_the_host(convnet, tmp_pa
     nodes = [node for function in graph.library.function for node in function.node_def]
     readers = {node.op for node in nodes if any(":ok:" in name for name in node.input)}
     assert readers == {"Case"}
+
+
+TWO_DEVICES = """
+import sys
+import tensorflow as tf
+from tensorflow.python.eager import context
+
+devices = [tf.config.LogicalDeviceConfiguration()] * 2
+tf.config.set_visible_devices([], "GPU")
+tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], devices)
+import tftrt_ext
+
+model = tf.saved_model.load(sys.argv[1])
+inputs = {"x": tf.ones((4, 8)), "ids": tf.constant([3, 1, 0, 1])}
+context.enable_run_metadata()
+with tf.device("CPU:1"):
+    model.signatures["serving_default"](**inputs)
+graphs = context.export_run_metadata().function_graphs[-1].partition_graphs
+print(*sorted({n.op for graph in graphs for n in graph.node if n.device.endswith("CPU:0")}))
+print(sum(row.engine_runs for row in tftrt_ext.stats()))
+"""
+
+
+def test_inputs_from_another_device_travel_one_way(tmp_path):
+    """A second CPU device stands for the GPU. Nothing may go back to the inputs' device."""
+    source = support.save_function(
+        tmp_path / "model",
+        lambda x, ids: {"y": tf.tanh(tf.gather(x, ids) * x + 1)},
+        tf.TensorSpec([None, 8], name="x"),
+        tf.TensorSpec([None], tf.int32, "ids"),
+    )
+    environment = os.environ | {"TFTRT_EXT_BACKEND": "onnxruntime"}
+    done = support.run_python("-c", TWO_DEVICES, convert(source), env=environment)
+    assert done.stdout.splitlines()[-2:] == ["_Arg _Send", "1"]

@@ -9,7 +9,7 @@ import numpy as np
 
 from tftrt_ext.graph import Graph, Ref, Region, TensorSpec
 from tftrt_ext.savedmodel import attrs, constant_ops, control_flow, op_names
-from tftrt_ext.savedmodel.flat import ARG, Flat, Names, Op, call, function_of, unique
+from tftrt_ext.savedmodel.flat import ARG, Flat, Names, Op, call, function_of, identity, unique
 from tftrt_ext.savedmodel.library import Library
 
 _LARGEST_INLINE_CONSTANT = 32
@@ -50,15 +50,16 @@ class Splicer:
         tensors: dict[Ref, Ref] = {}
         controls: dict[str, tuple[str, ...]] = {}
         for placement in placements:
-            engine, choice = self._nodes(flat, graph, placement, names)
+            *others, choice = self._nodes(flat, graph, placement, names)
             for name in placement.region.nodes:
                 del ops[name]
                 controls[name] = (choice.name,)
-            ops |= {engine.name: engine, choice.name: choice}
+            ops |= {op.name: op for op in (*others, choice)}
             tensors |= dict(zip(placement.region.outputs, choice.refs, strict=True))
         return flat.but(ops=ops).rewired(tensors, controls).pruned()
 
-    def _nodes(self, flat: Flat, graph: Graph, at: Placement, names: Names) -> tuple[Op, Op]:
+    def _nodes(self, flat: Flat, graph: Graph, at: Placement, names: Names) -> list[Op]:
+        """The `Case` comes last."""
         region, inside = at.region, set(at.region.nodes)
 
         def dtypes(refs: Sequence[Ref]) -> attrs.AttrValue:
@@ -88,8 +89,10 @@ class Splicer:
             "output_shapes": attrs.of_shapes(spec.shape for spec in outputs),
             **control_flow.LOWER,
         }
+        relays = [_relay(ref, graph, engine, names) for ref in region.inputs]
+        inputs = (*engine.refs, *(Ref(op.name) for op in relays))
         name = names.fresh(f"{at.segment}/result")
-        return engine, Op(name, "Case", (*engine.refs, *region.inputs), attr, outputs)
+        return [engine, *relays, Op(name, "Case", inputs, attr, outputs)]
 
     def _add_branches(self, flat: Flat, graph: Graph, at: Placement) -> tuple[str, str]:
         fallback = self._library.add("tftrt_fallback", self._fallback(flat, graph, at))
@@ -147,6 +150,18 @@ def original_ops(flat: Flat, graph: Graph, region: Region) -> tuple[Flat, dict[R
         new = op.but(inputs=inputs, after=(), device="", outputs=tuple(map(_unshaped, op.outputs)))
         body.extend(constant_ops.on_values(new, flat.spec(op.inputs[-1]), names))
     return function_of(args.values(), body, region.outputs), {ref: stand_ins[ref] for ref in args}
+
+
+def _relay(ref: Ref, graph: Graph, engine: Op, names: Names) -> Op:
+    """The same tensor, on the engine's device.
+
+    TensorFlow switches each input of a `Case` on the device that made it. For one from the host,
+    `ok` would travel there and the input back, on every request. Without the control edge the
+    placer would leave this node with its input, and without the attribute Grappler would drop it.
+    """
+    name = names.fresh(f"{engine.name}/input")
+    relay = identity(name, ref, _unshaped(graph.spec(ref)), (engine.name,))
+    return relay.but(attr={**relay.attr, "_grappler_do_not_remove": attrs.of_bool(True)})
 
 
 def _host_inputs(flat: Flat, tensors: Sequence[Ref]) -> dict[str, attrs.AttrValue]:

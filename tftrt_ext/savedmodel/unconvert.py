@@ -56,6 +56,12 @@ def _restore(
 ) -> set[str]:
     """Restore one graph or function. Returns the branch functions that it no longer calls."""
     engines = {node.name: node for node in nodes if node.op == op_names.ENGINE}
+    # These hand an engine's inputs on to its `Case`, where the model has them.
+    relays = {
+        node.name: node
+        for node in nodes
+        if node.op == "Identity" and node.input[-1].removeprefix("^") in engines
+    }
     prefixes: dict[str, str] = {}
     tensors: dict[str, str] = {}
     branches: set[str] = set()
@@ -75,7 +81,10 @@ def _restore(
             branches |= set(attrs.functions_in(node.attr))
             otherwise = library.functions[node.attr["branches"].list.func[0].name]
             (fallback,) = library.callees(otherwise.node_def)
-            inputs = node.input[1 + len(node.attr["Tout"].list.type) :]
+            inputs = [
+                relay.input[0] if (relay := relays.get(tensor.partition(":")[0])) else tensor
+                for tensor in node.input[1 + len(node.attr["Tout"].list.type) :]
+            ]
             _become_call(node, fallback, inputs, library)
         elif node.op == op_names.WEIGHTS:
             key = node.attr["segment"].s.decode()
@@ -91,7 +100,7 @@ def _restore(
         elif node.op in _HANDLES:
             prefixes[f"{node.name}:{_HANDLES[node.op]}"] = f"{node.name}:resource"
             _become(node, "VarHandleOp", (), dtype=attrs.of_type("bool"), shape=attrs.of_shape(()))
-    for node in engines.values():
+    for node in (engines | relays).values():
         _become(node, "NoOp", ())
 
     def renamed(name: str) -> str:
