@@ -15,6 +15,7 @@ from tests.runtime import support
 from tests.runtime.support import batches, counts, dense, dense_answer, relative_error, rows
 from tftrt_ext import runtime
 from tftrt_ext.profiles import Profile
+from tftrt_ext.runtime import library
 from tftrt_ext.segments import Form
 
 pytestmark = pytest.mark.gpu
@@ -309,6 +310,20 @@ def test_compatible_plans_load(backend, strict, start, option):
     assert "+" in segment.plans[0].target
     assert relative_error(start(segment).answer(rows(2))[0], dense_answer(rows(2))) < 1e-5
     assert counts(segment) == {"engine_runs": 1, "engines_loaded": 1}
+
+
+def test_builds_that_time_kernels_take_turns(backend, start, monkeypatch):
+    build, events = library.api.TftrtBuildPlan, []
+
+    def watched(*arguments):
+        events.append("start")
+        built = build(*arguments)
+        events.append("end")
+        return built
+
+    monkeypatch.setattr(library.api, "TftrtBuildPlan", watched)
+    start(dense(profiles=(batches(1), batches(2)), optimization_level=1)).with_plans()
+    assert events == ["start", "end"] * 2
 
 
 def test_the_builder_says_why_it_fails(backend, start):

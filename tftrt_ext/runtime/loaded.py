@@ -19,8 +19,9 @@ from tftrt_ext.runtime.host import BACKENDS
 from tftrt_ext.runtime.library import api, ops
 from tftrt_ext.segments import Plan, Segment
 
-# Each build holds a copy of the weights, and they disturb each other's timing of kernels.
 _MAX_PARALLEL_BUILDS = 4
+"""Each holds a copy of the weights."""
+_TIMING_BACKENDS = (b"tensorrt-native", b"tensorrt")
 
 
 class Loaded:
@@ -108,7 +109,10 @@ def build_plans(
             return Plan(index, str(target), data.data)
         return str(error)
 
-    with ThreadPoolExecutor(min(_MAX_PARALLEL_BUILDS, os.cpu_count() or 1)) as pool:
+    # Builds that time kernels finish no sooner together, and spoil each other's timings.
+    times_kernels = chosen in _TIMING_BACKENDS and segment.options.optimization_level > 0
+    at_once = 1 if times_kernels else min(_MAX_PARALLEL_BUILDS, os.cpu_count() or 1)
+    with ThreadPoolExecutor(at_once) as pool:
         return list(pool.map(build, range(len(segment.profiles))))
 
 
