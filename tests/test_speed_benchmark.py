@@ -30,16 +30,22 @@ def test_a_wrong_answer_a_fallback_and_a_peer_that_fails_get_no_ratio(case, monk
     assert results.ratio(rows, "original", "ours-fp16", "median_ms") > 0
     lines = results.tables([record]).splitlines()
     cells = [line.strip("| ").split(" | ") for line in lines if line.startswith("|")]
-    waited, queued, ratios = (dict(zip(cells[i], cells[i + 2], strict=True)) for i in (0, 3, 6))
+    times, ratios = dict(cells[:-3]), dict(zip(cells[-3], cells[-1], strict=True))
     for name, problem in {
         "xla": "wrong",
         "ours-fp16 C++": "fell back",
         "ceiling": "not built",
     }.items():
         (line,) = (line for line in lines if f", {name}: " in line)
-        assert problem in line and waited[name] == queued[name] == "-"
+        assert problem in line and times[name] == "-"
         assert results.ratio(rows, "original", name, "median_ms") is None
     assert [column for column, cell in ratios.items() if "," in cell] == ["original / ours"]
+
+
+def test_the_command_fails_when_a_case_cannot_be_timed(tmp_path):
+    arguments = [tmp_path, "--models", "resnet50", "--workloads", "1", "--steps", "time", "draw"]
+    with pytest.raises(AssertionError, match="Not timed: resnet50 at 1"):
+        support.run_python("-m", "benchmarks.speed", *arguments)
 
 
 def test_int8_reads_the_ranges_of_another_export(case, tmp_path):

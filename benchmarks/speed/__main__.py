@@ -7,6 +7,7 @@ FOLDER keeps the models, plans and timing cache, so a second run goes on where t
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 from benchmarks.speed import results
@@ -34,7 +35,7 @@ def main():
     )
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
-    file = options.folder / "results.json"
+    file, untimed = options.folder / "results.json", set()
 
     if {"build", "time"} & set(options.steps):
         from benchmarks.speed import artifacts, measure
@@ -54,15 +55,21 @@ def main():
         if "build" in options.steps:
             artifacts.build_all(cases, options.without, options.jobs)
         timed = cases if "time" in options.steps else []
+        untimed = {(case.model, case.workload) for case in timed}
         for record in measure.run_all(
             timed, options.without, options.seconds, options.together, options.profile
         ):
+            untimed.discard((record["model"], record["workload"]))
             results.store(record, file)
             print(results.listing(record), flush=True)
-    if "draw" in options.steps:
+    if "draw" in options.steps and file.exists():
         records = json.loads(file.read_text())
         (options.folder / "table.md").write_text(results.tables(records) + "\n")
         results.plot(records, options.folder / "plot.svg")
+    if untimed:
+        sys.exit(f"Not timed: {', '.join(map(' at '.join, sorted(untimed)))}")
+    if "draw" in options.steps and not file.exists():
+        sys.exit(f"There is no {file} to draw. Run the step `time` first.")
 
 
 if __name__ == "__main__":

@@ -17,12 +17,13 @@ import tensorflow as tf
 import tftrt_ext
 from benchmarks.speed import ceiling, processes
 
-WARM = "warm-build"
-"""The FP16 conversion once more, for the time that it takes with the first one's timing cache."""
-_WARM_WORKLOAD = "32"
+WARM = "warm-build", "warm-build-again"
+"""The FP16 conversion twice more in one new process, with the first one's timing cache. Only the
+former pays for loading TensorRT's builder."""
+_WARM_WORKLOAD = "1"
 _PEAK_ROWS = 2
 """FP16 watches this many examples for values that would overflow."""
-_TRAFFIC_ENGINES = 4
+_MOST_ENGINES = {"Range": 1, "Traffic": 4, "Optimal": 8}
 _TF2ONNX = threading.Lock()
 """One at a time: it takes 15 GB for BERT."""
 
@@ -31,28 +32,28 @@ def build_all(cases, without, jobs):
     """Each job that ends starts those that waited for it."""
     with concurrent.futures.ThreadPoolExecutor(jobs) as pool:
 
-        def build(case, name):
+        def job(case, name):
             if name not in without and not case.path(name).exists():
                 _build_apart(case, name)
-            later = ("ceiling", WARM) if case.workload == _WARM_WORKLOAD else ("ceiling",)
-            return [pool.submit(build, case, other) for other in later if name == "ours-fp16"]
+            later = ("ceiling", WARM[0]) if case.workload == _WARM_WORKLOAD else ("ceiling",)
+            return [pool.submit(job, case, other) for other in later if name == "ours-fp16"]
 
         def start(group):
             if not all(case.path("requests").exists() for case in group):
                 _apart(export, group)
             if "ours-int8" not in without and not group[0].calibration_cache.exists():
                 _apart(calibrate, group[0])
-            return [pool.submit(build, case, name) for case in group for name in case.conversions]
+            return [pool.submit(job, case, name) for case in group for name in case.conversions]
 
         models = dict.fromkeys(case.model for case in cases)
         pending = [pool.submit(start, [c for c in cases if c.model == name]) for name in models]
-        for job in pending:
-            pending += job.result()
+        for future in pending:
+            pending += future.result()
 
 
 def build_seconds(case):
     """Of `build()`, for each conversion that has been made."""
-    files = {name: case.path(f"{name}.seconds") for name in (*case.conversions, WARM)}
+    files = {name: case.path(f"{name}.seconds") for name in (*case.conversions, *WARM)}
     return {name: float(file.read_text()) for name, file in files.items() if file.exists()}
 
 
@@ -83,13 +84,13 @@ def calibrate(case):
 
 
 def convert(case, name):
-    precision, strategy = case.conversions["ours-fp16" if name == WARM else name]
+    precision, strategy = case.conversions["ours-fp16" if name in WARM else name]
     converter = tftrt_ext.TrtGraphConverterV2(
         case.source,
         precision_mode=precision,
         dynamic_shape_profile_strategy=strategy,
         allow_build_at_runtime=False,
-        max_profiles=_TRAFFIC_ENGINES,
+        max_profiles=_MOST_ENGINES[strategy],
         calibration_cache=case.calibration_cache if precision == "INT8" else None,
         require_full_conversion=True,
         optimization_level=case.level,
@@ -101,18 +102,23 @@ def convert(case, name):
     start = time.perf_counter()
     converter.build(batches, few)
     case.path(f"{name}.seconds").write_text(str(time.perf_counter() - start))
-    if name == WARM:
+    if name not in WARM:
+        converter.save(case.path(name))
+
+
+def build(case, name):
+    if name == "ceiling":
+        _publish(case.path(name), lambda path: path.write_bytes(ceiling.build(case)))
+    elif name in WARM:
+        for warm in WARM:
+            convert(case, warm)
         case.path(name).touch()
     else:
-        converter.save(case.path(name))
+        convert(case, name)
 
 
 def _write_onnx(case):
     _publish(case.onnx, lambda path: path.write_bytes(ceiling.to_onnx(case).SerializeToString()))
-
-
-def _write_ceiling(case, name):
-    _publish(case.path(name), lambda path: path.write_bytes(ceiling.build(case)))
 
 
 def _publish(path, write):
@@ -134,7 +140,7 @@ def _build_apart(case, name):
             with _TF2ONNX:
                 if not case.onnx.exists():
                     _apart(_write_onnx, case)
-        _apart(_write_ceiling if name == "ceiling" else convert, case, name)
+        _apart(build, case, name)
     except Exception as error:
         failure.write_text(f"{type(error).__name__}: {error}")
         outcome = f"failed:\n{traceback.format_exc()}"

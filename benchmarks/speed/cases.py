@@ -44,6 +44,7 @@ class Case:
         found = {"ours-fp16": ("FP16", "Range"), "ours-int8": ("INT8", "Range")}
         if self.is_mixed and self.model == "bert_base":
             found["ours-fp16-traffic"] = "FP16", "Traffic"
+            found["ours-fp16-optimal"] = "FP16", "Optimal"
         return found
 
     def path(self, artifact):

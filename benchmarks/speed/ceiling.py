@@ -34,6 +34,7 @@ def build(case):
         raise RuntimeError(str(parser.get_error(0)))
     config, profile = builder.create_builder_config(), builder.create_optimization_profile()
     config.set_flag(trt.BuilderFlag.FP16)
+    config.clear_flag(trt.BuilderFlag.TF32)  # As we do. The timing cache is keyed by this flag.
     config.builder_optimization_level = case.level
     if is_old:  # These need libraries of their own, and our backends leave them out too.
         sources = (trt.TacticSource.CUBLAS, trt.TacticSource.CUBLAS_LT, trt.TacticSource.CUDNN)

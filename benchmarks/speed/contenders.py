@@ -157,8 +157,19 @@ def frozen_xla(case, batches):
 
 def trivial(kind):
     """What any call costs: a model that adds 1, as a `Saved` or `FromCpp` contender."""
+    return _saved(kind, lambda x: x + 1, {"x": np.ones(1, np.float32)})
+
+
+def trivial_int32(batch):
+    """What a call costs whose inputs TensorFlow keeps on the host: a model that adds them up."""
+    return _saved(Saved, lambda **ids: tf.cast(tf.add_n([*ids.values()]), tf.float32), batch)
+
+
+def _saved(kind, function, batch):
+    specs = {name: tf.TensorSpec(array.shape, array.dtype, name) for name, array in batch.items()}
     module = tf.Module()
-    module.serve = tf.function(lambda x: {"output": x + 1}, input_signature=[tf.TensorSpec([1])])
+    serve = tf.function(lambda **inputs: {"output": function(**inputs)}, autograph=False)
+    module.serve = serve.get_concrete_function(**specs)
     with tempfile.TemporaryDirectory() as folder:
         tf.saved_model.save(module, folder, signatures=module.serve)
-        return kind(folder, [{"x": np.ones(1, np.float32)}])
+        return kind(folder, [batch])

@@ -156,6 +156,8 @@ def _makers(case, batches):
     if case.workload == "1":  # Here the caller's own costs decide.
         callers[" C++ direct"] = lambda name: contenders.Direct(from_cpp(name))
         others["trivial C++"] = lambda: contenders.trivial(contenders.FromCpp)
+        if "token_ids" in batches[0]:
+            others["trivial int32"] = lambda: contenders.trivial_int32(batches[0])
     makers = {
         "original": lambda: contenders.Saved(case.source, batches),
         "xla": lambda: contenders.frozen_xla(case, batches),

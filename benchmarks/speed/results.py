@@ -2,7 +2,13 @@
 
 import json
 
-_RATIOS = ("original / ours", "xla / ours", "ours-fp16 / ceiling", "ours-fp16 C++ / ceiling")
+_RATIOS = (
+    ("original", "ours"),
+    ("xla", "ours"),
+    ("ours-fp16", "ours-int8"),
+    ("ours-fp16", "ceiling"),
+    ("ours-fp16 C++", "ceiling"),
+)
 
 
 def store(record, file):
@@ -32,27 +38,7 @@ def listing(record):
 
 
 def tables(records):
-    """In Markdown: latency, throughput, the ratios, and each contender's problem."""
-    names = list(dict.fromkeys(name for record in records for name in record["contenders"]))
-
-    def times(text):
-        def cells(rows):
-            found = (rows.get(name) for name in names)
-            return ["" if not row else "-" if row["problem"] else text(row) for row in found]
-
-        return _table(records, names, cells)
-
-    def ratios(rows):
-        best = min(
-            (name for name in ("ours-fp16", "ours-int8") if _has_figures(rows, name)),
-            key=lambda name: rows[name]["median_ms"],
-            default=None,
-        )
-        pairs = (("original", best), ("xla", best), ("ours-fp16", "ceiling"))
-        for pair in (*pairs, ("ours-fp16 C++", "ceiling")):
-            both = [ratio(rows, *pair, figure) for figure in ("median_ms", "queued_ms")]
-            yield "-" if None in both else f"{both[0]:.2f}, {both[1]:.2f}"
-
+    """In Markdown: each model's times, the ratios, and each contender's problem."""
     problems = [
         f"- {record['model']}, batch {record['workload']}, {name}: {row['problem']}"
         for record in records
@@ -60,20 +46,54 @@ def tables(records):
         if row["problem"]
     ]
     parts = [
-        "Waited, in milliseconds: the median, and in brackets the 99th percentile.",
-        times(lambda row: f"{row['median_ms']:.3g} ({row['p99_ms']:.3g})"),
-        "Queued, in milliseconds for each call.",
-        times(lambda row: f"{row['queued_ms']:.3g}"),
-        'Ratios of time: waited, then queued. "Ours" is the faster precision, from Python.',
-        _table(records, _RATIOS, ratios),
+        "Milliseconds: the median of waited calls, their 99th percentile, and each queued call.",
+        *map(_times, _by_model(records)),
+        'Ratios of time: waited, then queued. "Ours" is our fastest contender from Python.',
+        _table(["Model", "Batch", *map(" / ".join, _RATIOS)], map(_ratios, records)),
     ]
     return "\n\n".join([*parts, "\n".join(problems)] if problems else parts)
 
 
-def _table(records, columns, cells):
-    lines = [["Model", "Batch", *columns], ["---"] * (len(columns) + 2)]
-    lines += [[r["model"], r["workload"], *cells(r["contenders"])] for r in records]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+def _by_model(records):
+    models = dict.fromkeys(record["model"] for record in records)
+    return [[record for record in records if record["model"] == model] for model in models]
+
+
+def _times(records):
+    """Of one model, with a column for each workload."""
+
+    def cell(row):
+        if not row or row["problem"]:
+            return "-" if row else ""
+        return f"{row['median_ms']:.3g} ({row['p99_ms']:.3g}), {row['queued_ms']:.3g}"
+
+    def title(record):
+        return f"Batch {record['workload']}, level {record['setting']['optimization_level']}"
+
+    names = dict.fromkeys(name for record in records for name in record["contenders"])
+    lines = [
+        [name, *(cell(record["contenders"].get(name)) for record in records)]
+        for name in sorted(names, key=lambda name: name.startswith("trivial"))
+    ]
+    return _table([records[0]["model"], *map(title, records)], lines)
+
+
+def _ratios(record):
+    rows = record["contenders"]
+    ours = [name for name in rows if name.startswith("ours") and "C++" not in name]
+    if usable := [rows[name] for name in ours if _has_figures(rows, name)]:
+        rows = rows | {"ours": min(usable, key=lambda row: row["median_ms"])}
+    cells = [record["model"], record["workload"]]
+    for pair in _RATIOS:
+        both = [ratio(rows, *pair, figure) for figure in ("median_ms", "queued_ms")]
+        cells.append("-" if None in both else f"{both[0]:.2f}, {both[1]:.2f}")
+    return cells
+
+
+def _table(columns, lines):
+    return "\n".join(
+        f"| {' | '.join(line)} |" for line in (columns, ["---"] * len(columns), *lines)
+    )
 
 
 def plot(records, path):
