@@ -2,7 +2,7 @@
 
     python -m benchmarks.speed FOLDER [--models resnet50] [--workloads 1 128]
 
-FOLDER keeps the models, plans and timing cache, so a second run goes on where the first stopped.
+FOLDER keeps the models, plans and timing caches, so a second run goes on where the first stopped.
 """
 
 import argparse

@@ -24,7 +24,8 @@ class Case:
 
     @property
     def timing_cache(self):
-        return self.folder / "timings.cache"
+        """One for each model: TensorRT 8.6 cannot read back what a transformer adds to it."""
+        return Path(f"{self.source}.timings")
 
     @property
     def calibration_cache(self):
