@@ -44,7 +44,7 @@ def build(case):
     config.add_optimization_profile(profile)
     # Where it can reuse our timings, it picks the same kernels, and their noise cancels.
     stored = case.timing_cache.read_bytes()[_CACHE_HEADER:] if case.timing_cache.exists() else b""
-    timings = config.create_timing_cache(stored)
+    timings = config.create_timing_cache(stored) or config.create_timing_cache(b"")
     config.set_timing_cache(timings, False)
     plan = builder.build_serialized_network(network, config)
     if plan is None:
