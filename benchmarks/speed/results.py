@@ -59,6 +59,10 @@ def _by_model(records):
     return [[record for record in records if record["model"] == model] for model in models]
 
 
+def _title(record):
+    return f"Batch {record['workload']}, level {record['setting']['optimization_level']}"
+
+
 def _times(records):
     """Of one model, with a column for each workload."""
 
@@ -67,15 +71,12 @@ def _times(records):
             return "-" if row else ""
         return f"{row['median_ms']:.3g} ({row['p99_ms']:.3g}), {row['queued_ms']:.3g}"
 
-    def title(record):
-        return f"Batch {record['workload']}, level {record['setting']['optimization_level']}"
-
     names = dict.fromkeys(name for record in records for name in record["contenders"])
     lines = [
         [name, *(cell(record["contenders"].get(name)) for record in records)]
         for name in sorted(names, key=lambda name: name.startswith("trivial"))
     ]
-    return _table([records[0]["model"], *map(title, records)], lines)
+    return _table([records[0]["model"], *map(_title, records)], lines)
 
 
 def _ratios(record):
@@ -114,7 +115,7 @@ def plot(records, path):
         colours = ["#3f8f1f" if name.startswith("ours") else "#999999" for name in rows]
         bars = axes.barh(list(rows), [row["median_ms"] for row in rows.values()], color=colours)
         axes.bar_label(bars, fmt="%.3g", padding=2)
-        axes.set_title(f"{record['model']}, batch {record['workload']}: median ms", fontsize=10)
+        axes.set_title(f"{record['model']}, {_title(record).lower()}: median ms", fontsize=10)
         axes.invert_yaxis()
         axes.margins(x=0.12)
         axes.spines[["top", "right"]].set_visible(False)
