@@ -17,7 +17,9 @@ import numpy as np
 import tensorflow as tf
 
 import tftrt_ext
-from tftrt_ext import rebuilding, runtime, timing
+from tftrt_ext import runtime
+from tftrt_ext.measure import timing
+from tftrt_ext.tools import rebuilding
 
 
 def save_layers(folder, layers, width):

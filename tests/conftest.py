@@ -5,6 +5,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 import pytest
 import tensorflow as tf
 
+from tests import nets
+
 # The reference answers must be true FP32, on a GPU too.
 tf.config.experimental.enable_tensor_float_32_execution(False)
 
@@ -14,3 +16,13 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+@pytest.fixture(scope="session")
+def convnet(tmp_path_factory):
+    return nets.save_convnet(tmp_path_factory.mktemp("convnet") / "model")
+
+
+@pytest.fixture(scope="session")
+def dense(tmp_path_factory):
+    return nets.save_dense(tmp_path_factory.mktemp("dense") / "model")

@@ -10,16 +10,20 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from tftrt_ext import calibration, engines, options, planning, race, report, strategies, writing
-from tftrt_ext import warmup as warmup_file
+from tftrt_ext import calibration, options, report
+from tftrt_ext.core.graph import TensorSpec
+from tftrt_ext.core.segments import EngineOptions, Segment
+from tftrt_ext.data import warmup as warmup_file
+from tftrt_ext.data.sources import Data
 from tftrt_ext.errors import InputError, StateError, TftrtWarning
-from tftrt_ext.graph import TensorSpec
+from tftrt_ext.export import engines, writing
+from tftrt_ext.measure.requests import Requests
+from tftrt_ext.measure.staged import Staged
 from tftrt_ext.options import TrtConversionParams
-from tftrt_ext.requests import Requests
+from tftrt_ext.partition import planning
 from tftrt_ext.savedmodel import output
 from tftrt_ext.savedmodel.source import Source
-from tftrt_ext.segments import EngineOptions, Segment
-from tftrt_ext.staging import Staged
+from tftrt_ext.tuning import race, strategies
 
 PathLike = str | os.PathLike[str]
 
@@ -105,7 +109,7 @@ class TrtGraphConverterV2:
         self._planned: planning.ModelPlan | None = None
         self._staged: Staged | None = None
         self._requests = Requests()
-        self._calibration_data: calibration.Data | None = None
+        self._calibration_data: Data | None = None
         self._is_ready = False
         """Whether the staged segments are in the precision that was asked for."""
 
@@ -217,13 +221,13 @@ class TrtGraphConverterV2:
 
     def _data(
         self, source: Any, name: str, stack: contextlib.ExitStack | None = None
-    ) -> calibration.Data | None:
+    ) -> Data | None:
         if source is None:
             return None
-        data = calibration.Data(source, self._inputs(), default=self._signatures[0], name=name)
+        data = Data(source, self._inputs(), default=self._signatures[0], name=name)
         return stack.enter_context(data) if stack else data
 
-    def _plan(self, data: calibration.Data | None = None) -> planning.ModelPlan:
+    def _plan(self, data: Data | None = None) -> planning.ModelPlan:
         ranks = planning.open_ranks(self._source, self._signatures, data or ())
         if self._planned is not None and ranks == self._planned.ranks:
             return self._planned
@@ -248,8 +252,8 @@ class TrtGraphConverterV2:
 
     def _prepare(
         self,
-        for_shapes: calibration.Data | None,
-        for_ranges: calibration.Data | None,
+        for_shapes: Data | None,
+        for_ranges: Data | None,
         *,
         with_plans: bool = False,
     ) -> None:

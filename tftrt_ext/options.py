@@ -6,7 +6,7 @@ import numbers
 import os
 from typing import NamedTuple
 
-from tftrt_ext import calibration
+from tftrt_ext.core.segments import PRECISIONS
 from tftrt_ext.errors import InputError
 
 DEFAULT_TRT_MAX_WORKSPACE_SIZE_BYTES = 2**63 - 513
@@ -22,7 +22,7 @@ class TrtPrecisionMode:
 
     @staticmethod
     def supported_precision_modes() -> list[str]:
-        return [*calibration.PRECISIONS, *(name.lower() for name in calibration.PRECISIONS)]
+        return [*PRECISIONS, *(name.lower() for name in PRECISIONS)]
 
 
 class TrtConversionParams(NamedTuple):

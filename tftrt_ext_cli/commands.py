@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tftrt_ext import TrtGraphConverterV2, report, runtime, writing
-from tftrt_ext.checks import Converted, accuracy, speed
+from tftrt_ext import TrtGraphConverterV2, report, runtime
 from tftrt_ext.errors import InputError
-from tftrt_ext.rebuilding import stored_bundles, stored_report
+from tftrt_ext.export import writing
 from tftrt_ext.savedmodel import output
 from tftrt_ext.savedmodel.source import Source
+from tftrt_ext.tools.checks import Converted, accuracy, speed
+from tftrt_ext.tools.rebuilding import stored_bundles, stored_report
 from tftrt_ext_cli import console
 from tftrt_ext_cli.data import Inputs
 

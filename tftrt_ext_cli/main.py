@@ -253,7 +253,7 @@ def rebuild(
 ) -> None:
     """Make plans for this GPU, in place. It needs no data: the model stores its ranges."""
     with console.user_errors():
-        from tftrt_ext import rebuilding
+        from tftrt_ext.tools import rebuilding
         from tftrt_ext_cli import commands
 
         report = rebuilding.rebuild(model, backend, optimization_level, timing_cache)

@@ -13,7 +13,7 @@ import tftrt_ext
 from benchmarks.accuracy import answer, inspection, models, samples
 from tftrt_ext import bundle
 from tftrt_ext.calibration.budget import cosine_distances
-from tftrt_ext.segments import Segment
+from tftrt_ext.core.segments import Segment
 
 _COLUMNS = (
     "Model | Conversion | Backend | Nodes | Quantized multiply-adds | Relative error | "

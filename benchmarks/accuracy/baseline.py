@@ -11,7 +11,7 @@ import onnxruntime
 from onnxruntime import quantization
 
 from benchmarks.accuracy.samples import Batches
-from tftrt_ext.segments import Segment
+from tftrt_ext.core.segments import Segment
 
 
 class _Reader(quantization.CalibrationDataReader):

@@ -8,7 +8,7 @@ from typing import Any
 
 from tftrt_ext import runtime
 from tftrt_ext.bundle import Bundle
-from tftrt_ext.segments import Segment
+from tftrt_ext.core.segments import Segment
 
 _INT8 = re.compile(r"int8|i8i8|_i8_|imma|i8816", re.IGNORECASE)
 

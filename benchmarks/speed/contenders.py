@@ -10,7 +10,7 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 
 import tftrt_ext
 from serving.loader import Loader
-from tftrt_ext.rebuilding import stored_bundles
+from tftrt_ext.tools.rebuilding import stored_bundles
 
 
 class InProcess:

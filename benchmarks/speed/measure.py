@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import tftrt_ext
 from benchmarks.speed import artifacts, ceiling, contenders, kernels, processes
-from tftrt_ext import checks
+from tftrt_ext.tools import checks
 
 _LIMITS = {"int8": 1e-2, "": 1e-3}
 """The largest cosine distance from the original's answer, by a part of the contender's name."""

@@ -10,7 +10,7 @@ from pathlib import Path
 import tensorflow as tf
 
 from tftrt_ext import runtime
-from tftrt_ext.warmup import parse_tensor
+from tftrt_ext.data.warmup import parse_tensor
 
 SOURCE = Path(__file__).with_name("loader.cc")
 

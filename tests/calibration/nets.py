@@ -11,9 +11,10 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from tftrt_ext import calibration
-from tftrt_ext.backends import onnx_runtime
-from tftrt_ext.graph import TensorSpec
-from tftrt_ext.segments import Binding, Form, Segment
+from tftrt_ext.core.graph import TensorSpec
+from tftrt_ext.core.segments import Binding, Form, Segment
+from tftrt_ext.data.sources import Data
+from tftrt_ext.runtime.backends import onnx_runtime
 
 
 class Net:
@@ -174,7 +175,7 @@ def calibrate(segment, source, precision="INT8", **options) -> Segment:
     (binding,) = segment.inputs
     signatures = {"serving_default": {"x": TensorSpec(binding.dtype, binding.shape)}}
     staged = Direct(segment)
-    with calibration.Data(source, signatures) as data:
+    with Data(source, signatures) as data:
         shapes = calibration.collect_shapes(staged, [segment], data)
         return calibration.apply(staged, [segment], data, shapes, settings)[0]
 

@@ -10,7 +10,7 @@ import pytest
 
 from tests.calibration import nets
 from tests.calibration.nets import Net, batches, calibrate, run
-from tests.calibration.test_forms import build_with_rtx
+from tests.precision.test_forms import build_with_rtx
 from tftrt_ext import calibration, precision
 from tftrt_ext.calibration import budget
 from tftrt_ext.errors import InputError, TftrtWarning
@@ -58,8 +58,8 @@ def test_smoothing_keeps_outlier_channels_in_8_bits():
     original, data = nets.attention_net(outlier=200), batches(4, 12, 64, count=8)
     x = batches(4, 12, 64, seed=9)[0]
     segment = calibrate(original, data, max_error=0.002)
-    recipe = precision.Recipe(tuple(nets.quantized(segment)), segment.notes["ranges"])
-    plain = precision.forms(original.forms["float"].model, "INT8", recipe=recipe)
+    choice = precision.Choice(tuple(nets.quantized(segment)), segment.notes["ranges"])
+    plain = precision.forms(original.forms["float"].model, "INT8", choice=choice)
     assert distance(dataclasses.replace(original, forms=plain), x) > 0.01
     assert (segment.notes["smoothed"], segment.notes["budget"]["moved"]) == (["norm"], [])
     assert distance(segment, x) < 0.002

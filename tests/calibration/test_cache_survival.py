@@ -12,7 +12,7 @@ from tests import support
 from tests.calibration.nets import batches, quantized
 from tests.support import call, convert, counting, relative_error, segments_of
 from tftrt_ext.calibration.origin import model_hash
-from tftrt_ext.lowering import emit, folding
+from tftrt_ext.lowering import emit, peephole
 from tftrt_ext.savedmodel.source import Source
 
 DATA = batches(2, 8, 8, 16) + batches(1, 12, 6, 16, count=1)
@@ -64,7 +64,7 @@ def ranges(segments):
 def lower_differently(monkeypatch):
     """As a later release might: other ops, and other names wherever TensorFlow gives none."""
     fresh = emit._Names.fresh
-    monkeypatch.setattr(folding, "fold", lambda outputs: None)
+    monkeypatch.setattr(peephole, "fold", lambda outputs: None)
     monkeypatch.setattr(
         emit._Names, "fresh", lambda self, stem: fresh(self, stem if ":" in stem else f"{stem}V2")
     )

@@ -14,8 +14,8 @@ from tftrt_ext import bundle, runtime
 from tftrt_ext.calibration import gpu
 from tftrt_ext.calibration.observer import Observer, Probe
 from tftrt_ext.calibration.statistics import Channels, Histogram
-from tftrt_ext.profiles import Profile
-from tftrt_ext.segments import EngineOptions
+from tftrt_ext.core.profiles import Profile
+from tftrt_ext.core.segments import EngineOptions
 
 HAZARDS = nets.hazards()
 
@@ -160,7 +160,7 @@ def test_the_queueing_observer_agrees_with_the_direct_one():
 
 @pytest.mark.gpu
 def test_batches_on_the_gpu_are_read():
-    from tests.calibration.test_data import ROWS, OnlyDLPack, read
+    from tests.data.test_sources import ROWS, OnlyDLPack, read
 
     with tf.device("GPU:0"):
         tensor = tf.identity(ROWS)

@@ -12,9 +12,10 @@ import tftrt_ext
 from tests import nets, support
 from tests.savedmodel import kinds
 from tests.test_docs import code_words
-from tftrt_ext import checks, warmup
+from tftrt_ext.data import warmup
 from tftrt_ext.lowering import registry
 from tftrt_ext.savedmodel import locate
+from tftrt_ext.tools import checks
 from tftrt_ext_cli import diagnosis, main
 
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tftrt_ext import warmup
+from tftrt_ext.core.graph import TensorSpec
+from tftrt_ext.data import warmup
+from tftrt_ext.data.batches import Request
 from tftrt_ext.errors import InputError
-from tftrt_ext.graph import TensorSpec
-from tftrt_ext.requests import Request
 from tftrt_ext_cli.data import Inputs
 
 ROWS = {"x": TensorSpec("float32", (None, 2))}

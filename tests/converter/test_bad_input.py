@@ -11,8 +11,9 @@ import tensorflow as tf
 
 from tests import nets, support
 from tests.support import convert, converter_for
-from tftrt_ext import TrtGraphConverterV2, writing
+from tftrt_ext import TrtGraphConverterV2
 from tftrt_ext.errors import InputError, StateError, TftrtWarning
+from tftrt_ext.export import writing
 from tftrt_ext.savedmodel import library, locate
 
 X = nets.normal(2, 8)

@@ -8,8 +8,8 @@ import tftrt_ext
 from tests import nets, support
 from tests.nets import images
 from tests.support import call, convert, converter_for, counting, segments_of
-from tftrt_ext.backends import onnx_runtime
 from tftrt_ext.errors import TftrtWarning
+from tftrt_ext.runtime.backends import onnx_runtime
 from tftrt_ext.savedmodel import locate
 
 SHAPES = [images(2, 16), images(4, 24), images(8, 32)]

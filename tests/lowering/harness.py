@@ -14,9 +14,9 @@ import tensorflow as tf
 from tests import support
 from tests.lowering.cases import BUILT, UNSEEN
 from tftrt_ext import lowering
-from tftrt_ext.backends import onnx_runtime
+from tftrt_ext.core.graph import Region
 from tftrt_ext.errors import TftrtError
-from tftrt_ext.graph import Region
+from tftrt_ext.runtime.backends import onnx_runtime
 from tftrt_ext.savedmodel import graph_of
 
 

@@ -10,8 +10,8 @@ from tests.lowering.cases import BUILT
 from tests.lowering.harness import Suite, failures
 from tests.lowering.table import FAMILIES
 from tftrt_ext import bundle, runtime
+from tftrt_ext.core.profiles import Profile
 from tftrt_ext.lowering.registry import RULES
-from tftrt_ext.profiles import Profile
 
 APART = {
     # TensorRT 8.6 builds these, but refuses them in one graph with all the others of their group.

@@ -12,8 +12,8 @@ import onnx
 import onnx_ir as ir
 
 from tftrt_ext import runtime
-from tftrt_ext.profiles import Profile
-from tftrt_ext.segments import Binding, EngineOptions, Form, Segment
+from tftrt_ext.core.profiles import Profile
+from tftrt_ext.core.segments import Binding, EngineOptions, Form, Segment
 
 ROOT = Path(__file__).parents[2]
 WEIGHTS = np.random.default_rng(0).normal(size=(32, 16)).astype(np.float32)

@@ -7,10 +7,10 @@ import tensorflow as tf
 from tests.runtime import support
 from tests.runtime.support import WEIGHTS, batches, counts, dense, rows
 from tftrt_ext import runtime
-from tftrt_ext.backends import onnx_runtime
+from tftrt_ext.core.profiles import Profile
 from tftrt_ext.errors import InputError, StateError
-from tftrt_ext.profiles import Profile
 from tftrt_ext.runtime import library
+from tftrt_ext.runtime.backends import onnx_runtime
 
 
 def test_the_cpu_s_backend_is_onnx_runtime_unless_another_is_named(start, monkeypatch):
@@ -89,7 +89,7 @@ BUSY_AT_EXIT = """
 import sys, threading, time
 from tests.runtime.support import batches, dense, rows
 from tftrt_ext import bundle, runtime
-from tftrt_ext.segments import Plan
+from tftrt_ext.core.segments import Plan
 
 runtime.on_live_request(None)
 plans = tuple(Plan(i, "tensorrt 8.6.0 sm_61", b"old") for i in range(2))

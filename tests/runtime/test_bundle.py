@@ -15,9 +15,9 @@ import pytest
 from tests.runtime import support
 from tests.runtime.support import WEIGHTS, batches, dense, dense_answer, relative_error, rows
 from tftrt_ext import bundle, runtime
+from tftrt_ext.core.profiles import Profile
+from tftrt_ext.core.segments import EngineOptions, Form, Plan
 from tftrt_ext.errors import InputError, TftrtWarning
-from tftrt_ext.profiles import Profile
-from tftrt_ext.segments import EngineOptions, Form, Plan
 
 pytestmark = pytest.mark.usefixtures("onnx_runtime")
 

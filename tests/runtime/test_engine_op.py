@@ -20,8 +20,8 @@ from tests.runtime.support import (
     rows,
 )
 from tftrt_ext import bundle, runtime
+from tftrt_ext.core.profiles import Profile
 from tftrt_ext.errors import InputError, StateError
-from tftrt_ext.profiles import Profile
 
 pytestmark = pytest.mark.usefixtures("onnx_runtime")
 

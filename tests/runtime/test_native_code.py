@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from tests.runtime import support
 from tftrt_ext import bundle
-from tftrt_ext.profiles import Profile
-from tftrt_ext.segments import Plan
+from tftrt_ext.core.profiles import Profile
+from tftrt_ext.core.segments import Plan
 
 OPS = support.ROOT / "tftrt_ext/ops"
 CPP = Path(__file__).parent / "cpp"

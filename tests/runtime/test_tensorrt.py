@@ -14,9 +14,9 @@ from tests import support as models
 from tests.runtime import support
 from tests.runtime.support import batches, counts, dense, dense_answer, relative_error, rows
 from tftrt_ext import runtime
-from tftrt_ext.profiles import Profile
+from tftrt_ext.core.profiles import Profile
+from tftrt_ext.core.segments import Form
 from tftrt_ext.runtime import library
-from tftrt_ext.segments import Form
 
 pytestmark = pytest.mark.gpu
 
@@ -253,7 +253,7 @@ import numpy as np
 import tensorflow as tf
 from tests.runtime import support
 from tftrt_ext import bundle, runtime
-from tftrt_ext.profiles import Profile
+from tftrt_ext.core.profiles import Profile
 
 limit = tf.config.LogicalDeviceConfiguration(memory_limit=256)
 tf.config.set_logical_device_configuration(tf.config.list_physical_devices("GPU")[0], [limit])

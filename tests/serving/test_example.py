@@ -10,7 +10,7 @@ from serving import example, rest_client
 from serving.loader import Loader
 from tests import nets, support
 from tests.serving import stand_ins
-from tftrt_ext import warmup
+from tftrt_ext.data import warmup
 
 SIZES = example.allowed_batch_sizes()
 BATCH = {"images": nets.normal(3, *example.IMAGE)}

@@ -15,7 +15,8 @@ import tensorflow as tf
 from serving.loader import Loader, LoaderError
 from tests import support
 from tests.serving import stored
-from tftrt_ext import bundle, merge_calibration_caches, report, warmup
+from tftrt_ext import bundle, merge_calibration_caches, report
+from tftrt_ext.data import warmup
 from tftrt_ext.errors import InputError, TftrtWarning
 
 every_model = pytest.mark.parametrize("version", range(1, bundle.VERSION + 1))

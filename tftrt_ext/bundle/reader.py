@@ -19,9 +19,9 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from tftrt_ext.bundle import layout, weights
+from tftrt_ext.core.profiles import Profile, Shapes
+from tftrt_ext.core.segments import Binding, EngineOptions, Form, Plan, Segment
 from tftrt_ext.errors import InputError, TftrtWarning
-from tftrt_ext.profiles import Profile, Shapes
-from tftrt_ext.segments import Binding, EngineOptions, Form, Plan, Segment
 
 _T = TypeVar("_T")
 

@@ -15,8 +15,8 @@ import numpy as np
 import onnx_ir as ir
 
 from tftrt_ext.bundle import layout, reader, weights
+from tftrt_ext.core.segments import Binding, Form, Segment
 from tftrt_ext.errors import InputError
-from tftrt_ext.segments import Binding, Form, Segment
 
 _CHUNK_BYTES = 1 << 24
 

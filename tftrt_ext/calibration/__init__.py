@@ -1,16 +1,13 @@
 """From data to ranges, and from ranges to each segment's lower-precision forms."""
 
 from tftrt_ext.calibration.cache import merge_calibration_caches, write_tensorrt_calibration_cache
-from tftrt_ext.calibration.data import Data
 from tftrt_ext.calibration.live import save_live_calibration
 from tftrt_ext.calibration.origin import identify
-from tftrt_ext.calibration.passes import collect_shapes
-from tftrt_ext.calibration.settings import PRECISIONS, Settings
-from tftrt_ext.calibration.stage import apply, cached_shapes, needs_data
+from tftrt_ext.calibration.pipeline import apply, cached_shapes, needs_data
+from tftrt_ext.calibration.runs import collect_shapes
+from tftrt_ext.calibration.settings import Settings
 
 __all__ = [
-    "PRECISIONS",
-    "Data",
     "Settings",
     "apply",
     "cached_shapes",

@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tftrt_ext import progress
-from tftrt_ext.backends import onnx_runtime
 from tftrt_ext.calibration import sensitivity
-from tftrt_ext.calibration.batches import Batch
-from tftrt_ext.calibration.observer import feed
-from tftrt_ext.calibration.passes import Hook, Staged
-from tftrt_ext.calibration.plan import Plan
+from tftrt_ext.calibration.quantization import Quantization
+from tftrt_ext.calibration.runs import Hook, Runnable
 from tftrt_ext.calibration.settings import Outputs, Settings
+from tftrt_ext.core.segments import feed
+from tftrt_ext.data.batches import Batch
 from tftrt_ext.errors import InputError
-from tftrt_ext.precision.quantize import Recipe, quantize
+from tftrt_ext.precision.quantize import Choice, quantize
+from tftrt_ext.runtime.backends import onnx_runtime
 
 HELD_OUT_BATCHES = 16
 _PRUNING_TRIALS = 40
 
-Choice = tuple[str, str]
+LayerId = tuple[str, str]
 """A segment's name, and the name of one of its layers."""
 
 
@@ -137,67 +137,69 @@ class _Trials:
 
     def __init__(
         self,
-        staged: Staged,
-        plans: Mapping[str, Plan],
+        staged: Runnable,
+        quantizations: Mapping[str, Quantization],
         batches: Sequence[tuple[str, Batch]],
         settings: Settings,
         on_trial: Callable[[], object],
     ) -> None:
-        self._staged, self._plans, self._batches = staged, plans, batches
+        self._staged, self._quantizations, self._batches = staged, quantizations, batches
         self._settings, self._on_trial = settings, on_trial
-        original: dict[str, Hook] = dict.fromkeys(plans, lambda inputs: None)
+        original: dict[str, Hook] = dict.fromkeys(quantizations, lambda inputs: None)
         self._expected = [staged.call(key, batch, original) for key, batch in batches]
         self._hooks: dict[str, tuple[tuple[str, ...], Hook]] = {}
-        self.errors: dict[frozenset[Choice], _Estimate] = {}
+        self.errors: dict[frozenset[LayerId], _Estimate] = {}
 
-    def error(self, moved: Iterable[Choice]) -> _Estimate:
+    def error(self, moved: Iterable[LayerId]) -> _Estimate:
         trial = frozenset(moved)
         if trial not in self.errors:
-            hooks = {name: self._hook(name, trial) for name in self._plans}
+            hooks = {name: self._hook(name, trial) for name in self._quantizations}
             actual = [self._staged.call(key, batch, hooks) for key, batch in self._batches]
             pairs = list(zip(self._expected, actual, strict=True))
             self.errors[trial] = _estimate(pairs, self._settings)
             self._on_trial()
         return self.errors[trial]
 
-    def _hook(self, name: str, moved: frozenset[Choice]) -> Hook:
-        plan = self._plans[name]
-        recipe = plan.recipe({layer for segment, layer in moved if segment == name})
-        if name not in self._hooks or self._hooks[name][0] != recipe.layers:
+    def _hook(self, name: str, moved: frozenset[LayerId]) -> Hook:
+        quantization = self._quantizations[name]
+        choice = quantization.choice({layer for segment, layer in moved if segment == name})
+        if name not in self._hooks or self._hooks[name][0] != choice.layers:
             self._hooks.pop(name, None)  # Frees the last session before the next is made.
-            self._hooks[name] = (recipe.layers, _answer_with(plan, recipe))
+            self._hooks[name] = (choice.layers, _answer_with(quantization, choice))
         return self._hooks[name][1]
 
 
-def _answer_with(plan: Plan, recipe: Recipe) -> Hook:
-    if not recipe.layers:
+def _answer_with(quantization: Quantization, choice: Choice) -> Hook:
+    if not choice.layers:
         return lambda inputs: None
-    session = onnx_runtime.session(quantize(plan.model, recipe, plan.settings.precision))
+    session = onnx_runtime.session(
+        quantize(quantization.model, choice, quantization.settings.precision)
+    )
 
     def answer(inputs: list[np.ndarray]) -> list[np.ndarray] | None:
         if not all(np.size(array) for array in inputs):
             return None
-        return session.run(None, feed(plan.segment, inputs))
+        return session.run(None, feed(quantization.segment, inputs))
 
     return answer
 
 
 def search(
-    staged: Staged,
-    plans: Mapping[str, Plan],
+    staged: Runnable,
+    quantizations: Mapping[str, Quantization],
     batches: Sequence[tuple[str, Batch]],
     settings: Settings,
 ) -> dict[str, Any]:
     """The result, as JSON. docs/calibration.md lists its keys."""
     limit = settings.max_error
     assert limit is not None
-    moved: list[Choice] = []
-    scores: dict[Choice, float] = {}
+    moved: list[LayerId] = []
+    scores: dict[LayerId, float] = {}
     with progress.bar(None, "Meeting the error budget", unit="trial") as bar:
-        trials = _Trials(staged, plans, batches, settings, bar.update)
+        trials = _Trials(staged, quantizations, batches, settings, bar.update)
         initial = trials.error(())
         if initial.bound > limit:
-            scores = sensitivity.measure(staged, plans, batches)
+            scores = sensitivity.measure(staged, quantizations, batches)
             ranked = sorted(scores, key=lambda choice: -scores[choice])
             least = trials.error(ranked)
             if least.bound <= limit:
@@ -220,7 +222,7 @@ def search(
     }
 
 
-def fewest(ranked: list[Choice], suffices: Callable[[list[Choice]], bool]) -> list[Choice]:
+def fewest(ranked: list[LayerId], suffices: Callable[[list[LayerId]], bool]) -> list[LayerId]:
     """A small subset that suffices, given that all of `ranked` does and none of it does not.
 
     Bisection finds the shortest prefix. Then ever smaller runs of it are dropped, least sensitive

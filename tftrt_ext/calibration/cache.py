@@ -23,8 +23,8 @@ import numpy as np
 from tftrt_ext.calibration import algorithms
 from tftrt_ext.calibration.settings import File, check_file
 from tftrt_ext.calibration.statistics import Channels, Histogram, Statistics
+from tftrt_ext.core.profiles import Shapes
 from tftrt_ext.errors import InputError
-from tftrt_ext.profiles import Shapes
 
 _MAGIC = "tftrt_ext calibration cache"
 _VERSION = 1
@@ -33,7 +33,7 @@ _TENSORRT_LINE = re.compile(r"(.+): ([0-9a-fA-F]{1,8})")
 
 
 @dataclass
-class Entry:
+class CachedSegment:
     """What was seen of one segment."""
 
     places: list[list[str]]
@@ -55,7 +55,7 @@ class Entry:
 class Cache:
     model: str
     """The hash of the user's graph and weights."""
-    entries: list[Entry]
+    entries: list[CachedSegment]
     algorithm: str
     budget: dict[str, Any] | None = None
     """The result of the error budget's search, so that a second build need not repeat it."""
@@ -270,7 +270,7 @@ def _parse(document: dict[str, Any]) -> Cache:
     if _checksum(content) != document["sha256"]:
         raise ValueError("its checksum does not match")
     entries = [
-        Entry(
+        CachedSegment(
             entry["places"],
             [(name, is_shape) for name, is_shape in entry["inputs"]],
             entry["outputs"],

@@ -14,11 +14,11 @@ import numpy as np
 import tensorflow as tf
 
 from tftrt_ext import bundle, runtime
-from tftrt_ext.calibration.observer import Observer, Probe, shapes_of
+from tftrt_ext.calibration.observer import Observer, Probe
 from tftrt_ext.calibration.statistics import BINS, Channels, Histogram
+from tftrt_ext.core.profiles import Profile, Shapes
+from tftrt_ext.core.segments import Binding, EngineOptions, Form, Segment, shapes_of
 from tftrt_ext.precision.editing import name_of
-from tftrt_ext.profiles import Profile, Shapes
-from tftrt_ext.segments import Binding, EngineOptions, Form, Segment
 
 
 def available() -> bool:

@@ -16,11 +16,11 @@ import numpy as np
 from tftrt_ext import bundle, runtime
 from tftrt_ext.calibration import cache, matching
 from tftrt_ext.calibration.observer import Observer, Probe
-from tftrt_ext.calibration.plan import Plan
+from tftrt_ext.calibration.quantization import Quantization
 from tftrt_ext.calibration.settings import File, Settings
 from tftrt_ext.calibration.statistics import Statistics
+from tftrt_ext.core.segments import Segment
 from tftrt_ext.errors import InputError, StateError
-from tftrt_ext.segments import Segment
 
 
 class _Node:
@@ -63,7 +63,9 @@ class _Node:
 
     def _switch(self, key: str, segment: Segment) -> None:
         settings = Settings(**segment.notes["live"])
-        quantized = Plan(segment, settings, self.statistics, self.statistics.shapes).finish()
+        quantized = Quantization(
+            segment, settings, self.statistics, self.statistics.shapes
+        ).finish()
         quantized = dataclasses.replace(quantized, plans=(), fallback_weights=())
         # The runtime keeps the file open for as long as the node needs it.
         with (

@@ -13,13 +13,13 @@ from typing import Any
 import onnx_ir as ir
 
 from tftrt_ext.calibration import algorithms
-from tftrt_ext.calibration.cache import Cache, Entry
+from tftrt_ext.calibration.cache import Cache, CachedSegment
 from tftrt_ext.calibration.observer import channel_axes
 from tftrt_ext.calibration.statistics import Statistics
+from tftrt_ext.core.profiles import Shapes
+from tftrt_ext.core.segments import Segment
 from tftrt_ext.precision import guards, layers, placement
 from tftrt_ext.precision.editing import made_by, name_of, op_types, operand
-from tftrt_ext.profiles import Shapes
-from tftrt_ext.segments import Segment
 
 _SAME_VALUES = op_types("Flatten Identity Reshape Squeeze Transpose Unsqueeze")
 _TENSORFLOW_NAME = re.compile(r".+:\d+")
@@ -31,7 +31,7 @@ def to_cache(observed: Iterable[tuple[Segment, Statistics]], algorithm: str) -> 
         model = segment.notes["origin"]["model"]
         aliases = _aliases(segment.forms["float"].model)
         entries.append(
-            Entry(
+            CachedSegment(
                 _places(segment),
                 *_boundary(segment),
                 {name: others for name, others in aliases.items() if others != [name]},
@@ -154,7 +154,7 @@ def _aliases(model: ir.Model) -> dict[str, list[str]]:
     return found
 
 
-def _shapes(segment: Segment, entries: Sequence[Entry]) -> Counter[Shapes]:
+def _shapes(segment: Segment, entries: Sequence[CachedSegment]) -> Counter[Shapes]:
     """From a stored segment that had all of this one's inputs, if there is one."""
     inputs, _ = _boundary(segment)
     shapes: Counter[Shapes] = Counter()

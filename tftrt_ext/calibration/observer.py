@@ -12,23 +12,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from tftrt_ext.backends import onnx_runtime
 from tftrt_ext.calibration.statistics import Channels, Histogram, Statistics
+from tftrt_ext.core.profiles import Shapes
+from tftrt_ext.core.segments import Segment, feed, shapes_of
 from tftrt_ext.precision import guards, layers, placement
 from tftrt_ext.precision.editing import FLOAT, Editor, name_of
-from tftrt_ext.profiles import Shapes
-from tftrt_ext.segments import Segment
-
-
-def shapes_of(segment: Segment, inputs: Sequence[np.ndarray]) -> Shapes:
-    return tuple(
-        tuple(np.ravel(array).tolist()) if binding.is_shape else tuple(np.shape(array))
-        for binding, array in zip(segment.inputs, inputs, strict=True)
-    )
-
-
-def feed(segment: Segment, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-    return {b.name: np.asarray(array) for b, array in zip(segment.inputs, inputs, strict=True)}
+from tftrt_ext.runtime.backends import onnx_runtime
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ import numpy as np
 from tftrt_ext.calibration.settings import Settings
 
 if TYPE_CHECKING:
-    from tftrt_ext.planning import FunctionPlan, ModelPlan
+    from tftrt_ext.partition.planning import FunctionPlan, ModelPlan
     from tftrt_ext.savedmodel.source import Source
 
 # These differ between two exports of one model, and do not change what it computes.

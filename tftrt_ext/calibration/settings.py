@@ -12,9 +12,8 @@ from typing import IO, Any
 import numpy as np
 
 from tftrt_ext.calibration import algorithms
+from tftrt_ext.core.segments import PRECISIONS
 from tftrt_ext.errors import InputError
-
-PRECISIONS = ("FP32", "FP16", "BF16", "INT8", "FP8")
 
 File = str | os.PathLike[str] | IO[Any]
 Outputs = Mapping[str, np.ndarray]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tftrt_ext.profiles import Shapes
+from tftrt_ext.core.profiles import Shapes
 
 BINS = 1 << 15
 """A magnitude's bin is its float32 exponent and first 7 mantissa bits: 128 bins to an octave."""

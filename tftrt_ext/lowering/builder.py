@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from tftrt_ext.graph import Node
+from tftrt_ext.core.graph import Node
 from tftrt_ext.lowering import dims, layout, onnx_ops
 from tftrt_ext.lowering.dims import Dim, Expr
 from tftrt_ext.lowering.onnx_ops import MAX_HOST_ELEMENTS, MAX_RANK
-from tftrt_ext.lowering.shapes import Shapes, require_on_host
+from tftrt_ext.lowering.sizes import Sizes, require_on_host
 from tftrt_ext.lowering.value import INTEGERS, Unsupported, Value
 
 
@@ -24,7 +24,7 @@ class Builder:
     """What a rule builds with. `op` and `constant` are public; the rest serves our own rules."""
 
     def __init__(self) -> None:
-        self.shapes = Shapes(self)
+        self.shapes = Sizes(self)
         self.node: Node | None = None
         """The TensorFlow node that is being lowered."""
         self.ports_read: Sequence[bool] = ()

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tftrt_ext.lowering import onnx_ops
-from tftrt_ext.lowering.folding import ancestors
+from tftrt_ext.lowering.peephole import ancestors
 from tftrt_ext.lowering.value import Value
 
 PORT = "Port"

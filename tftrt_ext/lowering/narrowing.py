@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tftrt_ext.graph import Graph, Node, Ref
+from tftrt_ext.core.graph import Graph, Node, Ref
 from tftrt_ext.lowering.dims import Expr
 from tftrt_ext.lowering.registry import Rule
 from tftrt_ext.lowering.value import FLOATS, INT32_MAX, INTEGERS, Value

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tftrt_ext.graph import Node, Shape
+from tftrt_ext.core.graph import Node, Shape
 from tftrt_ext.lowering.dims import Dim
 
 if TYPE_CHECKING:

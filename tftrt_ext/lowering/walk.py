@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from tftrt_ext.graph import Graph, Node, Ref, TensorSpec
+from tftrt_ext.core.graph import Graph, Node, Ref, TensorSpec
 from tftrt_ext.lowering import arrays, fusion, layout
 from tftrt_ext.lowering.builder import Builder
 from tftrt_ext.lowering.narrowing import Narrowing

@@ -6,17 +6,16 @@ from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
+from tftrt_ext.core.segments import Form
 from tftrt_ext.precision.clips import without_clips
 from tftrt_ext.precision.editing import FLOAT, FLOAT16, name_of
 from tftrt_ext.precision.guards import float32_inputs, float32_nodes
 from tftrt_ext.precision.masks import with_small_masks
 from tftrt_ext.precision.narrow import narrow
 from tftrt_ext.precision.non_finite import with_non_finite_hidden
-from tftrt_ext.precision.quantize import Recipe, quantize
-from tftrt_ext.precision.work import multiply_adds
-from tftrt_ext.segments import Form
+from tftrt_ext.precision.quantize import Choice, quantize
 
-__all__ = ["Recipe", "float_forms", "forms", "multiply_adds"]
+__all__ = ["Choice", "float_forms", "forms"]
 
 
 def float_forms(model: ir.Model) -> dict[str, Form]:
@@ -31,11 +30,11 @@ def forms(
     precision: str,
     *,
     peaks: Mapping[str, float] | None = None,
-    recipe: Recipe | None = None,
+    choice: Choice | None = None,
     keep_float32: Collection[str] = (),
 ) -> dict[str, Form]:
     """The "float", "weak" and "strong" forms of a graph, over the same weights."""
-    weak = without_clips(model if recipe is None else quantize(model, recipe, precision))
+    weak = without_clips(model if choice is None else quantize(model, choice, precision))
     half = precision != "BF16"
     if half:
         weak = with_small_masks(weak, peaks or {}, keep_float32)

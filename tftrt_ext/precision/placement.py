@@ -30,7 +30,7 @@ _WITHIN_RANGE = REARRANGEMENTS | {"MaxPool", "Relu"}
 
 
 @dataclass(frozen=True)
-class Placement:
+class PairSites:
     uses: dict[tuple[str, int], str]
     """(node, input index) -> the tensor that it reads through Q/DQ."""
     ranges: dict[str, float]
@@ -50,7 +50,7 @@ def place(
     layers: Collection[Layer],
     ranges: Mapping[str, float],
     excluded: Collection[str] = (),
-) -> Placement:
+) -> PairSites:
     """Place pairs for these layers, each of whose inputs must have a range."""
     uses = {(layer.node, layer.data_index) for layer in layers}
     needed = {layer.data: ranges[name_of(layer.data)] for layer in layers}
@@ -103,7 +103,7 @@ def place(
 
     _share_scales(needed, tied)
     order = {node: position for position, node in enumerate(model.graph)}
-    return Placement(
+    return PairSites(
         {
             (name_of(node), index): name_of(operand(node, index))
             for node, index in sorted(uses, key=lambda use: (order[use[0]], use[1]))

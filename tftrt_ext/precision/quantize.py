@@ -39,7 +39,7 @@ class Smoothing:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Choice:
     """Which layers to quantize, and with what ranges."""
 
     layers: tuple[str, ...]
@@ -52,13 +52,13 @@ class Recipe:
     """By tensor. Only matrix products read a tensor smoothed."""
 
 
-def quantize(model: ir.Model, recipe: Recipe, precision: str) -> ir.Model:
+def quantize(model: ir.Model, choice: Choice, precision: str) -> ir.Model:
     editor = Editor(model)
     if precision == "FP8":
         opset.upgrade(editor, 19)
-    pairs = Pairs(editor, precision, recipe)
-    layers = [layer for name in recipe.layers if (layer := as_layer(editor.nodes[name]))]
-    placement = place(editor.model, layers, recipe.ranges, recipe.excluded)
+    pairs = Pairs(editor, precision, choice)
+    layers = [layer for name in choice.layers if (layer := as_layer(editor.nodes[name]))]
+    placement = place(editor.model, layers, choice.ranges, choice.excluded)
     by_name = {layer.name: layer for layer in layers}
 
     for (name, index), tensor in placement.uses.items():
@@ -94,9 +94,9 @@ def _on_grid(array: np.ndarray, step: np.floating) -> bool:
 class Pairs:
     """Makes each pair once, however many nodes read it."""
 
-    def __init__(self, editor: Editor, precision: str, recipe: Recipe) -> None:
+    def __init__(self, editor: Editor, precision: str, choice: Choice) -> None:
         self._editor = editor
-        self._recipe = recipe
+        self._choice = choice
         self._dtype, self._largest = _FORMATS[precision]
         self._activations: dict[tuple[ir.Value, bool], ir.Value] = {}
 
@@ -117,8 +117,8 @@ class Pairs:
     def rewire(self, layer: Layer, limit: float) -> None:
         """Make a layer read both of its operands through pairs."""
         node, data, weights = layer.node, layer.data, layer.weights
-        smoothing = self._recipe.smoothing.get(name_of(data)) if layer.channel_axis == -1 else None
-        mean = self._recipe.means.get(name_of(data))
+        smoothing = self._choice.smoothing.get(name_of(data)) if layer.channel_axis == -1 else None
+        mean = self._choice.means.get(name_of(data))
         node.replace_input_with(layer.data_index, self.activation(data, limit, smoothing))
         if weights is None:
             return

@@ -8,11 +8,11 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tftrt_ext.planning import FunctionPlan, ModelPlan
+from tftrt_ext.core.segments import Segment
+from tftrt_ext.partition.planning import FunctionPlan, ModelPlan
+from tftrt_ext.partition.regions import partition
 from tftrt_ext.report import work
 from tftrt_ext.report.blocks import blocks
-from tftrt_ext.segment import partition
-from tftrt_ext.segments import Segment
 
 Report = dict[str, Any]
 

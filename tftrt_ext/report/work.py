@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from tftrt_ext.graph import Node, Ref, TensorSpec
-from tftrt_ext.planning import FunctionPlan
+from tftrt_ext.core.graph import Node, Ref, TensorSpec
+from tftrt_ext.partition.planning import FunctionPlan
 from tftrt_ext.savedmodel import shapes as inference
 from tftrt_ext.savedmodel.flat import Flat
 

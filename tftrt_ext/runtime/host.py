@@ -17,9 +17,9 @@ from typing import Any
 
 import numpy as np
 
-from tftrt_ext.backends import interface
-from tftrt_ext.backends.interface import BackendError, Sink, Tensor, items
 from tftrt_ext.errors import StateError, TftrtWarning
+from tftrt_ext.runtime.backends import interface
+from tftrt_ext.runtime.backends.interface import BackendError, Sink, Tensor, items
 from tftrt_ext.runtime.library import api
 
 BACKENDS = ("tensorrt-native", "tensorrt", "tensorrt-rtx", "onnxruntime")
@@ -75,10 +75,10 @@ def _create(name: str) -> interface.Backend:
         raise BackendError(f"there is no such backend; choose one of {', '.join(BACKENDS)}")
     try:
         if name == "onnxruntime":
-            from tftrt_ext.backends.onnx_runtime import OnnxRuntime
+            from tftrt_ext.runtime.backends.onnx_runtime import OnnxRuntime
 
             return OnnxRuntime()
-        from tftrt_ext.backends.tensorrt import TensorRt
+        from tftrt_ext.runtime.backends.tensorrt import TensorRt
 
         return TensorRt(name)
     except ImportError as error:

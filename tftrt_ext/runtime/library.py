@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tftrt_ext.backends.interface import Sink, Table
+from tftrt_ext.runtime.backends.interface import Sink, Table
 
 _REBUILD = (
     "Build it against the installed TensorFlow: pip install --no-build-isolation --no-deps "

@@ -11,13 +11,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from tftrt_ext.backends.interface import Received
 from tftrt_ext.bundle import Bundle
+from tftrt_ext.core.segments import Plan, Segment
 from tftrt_ext.errors import InputError, StateError
 from tftrt_ext.runtime import status
+from tftrt_ext.runtime.backends.interface import Received
 from tftrt_ext.runtime.host import BACKENDS
 from tftrt_ext.runtime.library import api, ops
-from tftrt_ext.segments import Plan, Segment
 
 _MAX_PARALLEL_BUILDS = 4
 """Each holds a copy of the weights."""

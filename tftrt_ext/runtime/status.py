@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from tftrt_ext.backends.interface import Received
 from tftrt_ext.errors import InputError
+from tftrt_ext.runtime.backends.interface import Received
 from tftrt_ext.runtime.host import BACKENDS
 from tftrt_ext.runtime.library import api
 

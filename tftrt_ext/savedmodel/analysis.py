@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from tftrt_ext.graph import Graph, Node, Ref, Shape, TensorSpec
+from tftrt_ext.core.graph import Graph, Node, Ref, Shape, TensorSpec
 from tftrt_ext.savedmodel import attrs, constant_ops, protos, shapes, tf1_flow
 from tftrt_ext.savedmodel.flat import ARG, Flat, Names, Op, unique
 from tftrt_ext.savedmodel.folding import Folder, Values

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tftrt_ext.graph import Shape
+from tftrt_ext.core.graph import Shape
 from tftrt_ext.savedmodel.tf_internals import AttrValue, OpDef, registered_op
 
 Attrs = Mapping[str, AttrValue]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
-from tftrt_ext.graph import Ref, TensorSpec
+from tftrt_ext.core.graph import Ref, TensorSpec
 from tftrt_ext.savedmodel import attrs
 from tftrt_ext.savedmodel.flat import Names, Op
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tftrt_ext.graph import Ref
+from tftrt_ext.core.graph import Ref
 from tftrt_ext.savedmodel import attrs
 from tftrt_ext.savedmodel.flat import Flat, Op
 from tftrt_ext.savedmodel.library import Library

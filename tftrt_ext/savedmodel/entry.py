@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from tftrt_ext.graph import Ref, TensorSpec
+from tftrt_ext.core.graph import Ref, TensorSpec
 from tftrt_ext.savedmodel import attrs, op_names, protos
 from tftrt_ext.savedmodel.flat import Flat, Names, Op
 from tftrt_ext.savedmodel.library import Library

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tftrt_ext.core.graph import Ref, TensorSpec
 from tftrt_ext.errors import InputError
-from tftrt_ext.graph import Ref, TensorSpec
 from tftrt_ext.savedmodel import attrs
 from tftrt_ext.savedmodel.tf_internals import AttrValue, registered_op
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tftrt_ext.graph import Node, Ref, TensorSpec
+from tftrt_ext.core.graph import Node, Ref, TensorSpec
 from tftrt_ext.savedmodel import attrs
 from tftrt_ext.savedmodel.flat import Flat, Op
 from tftrt_ext.savedmodel.tf_internals import run_op

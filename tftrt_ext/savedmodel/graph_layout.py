@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tftrt_ext.graph import Ref
+from tftrt_ext.core.graph import Ref
 from tftrt_ext.savedmodel import attrs, entry, protos, xla
 from tftrt_ext.savedmodel.entry import BundleAsset, Entry
 from tftrt_ext.savedmodel.flat import ARG, Flat, Names, Op, closure, identity, in_order, unique

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tftrt_ext.graph import Ref
+from tftrt_ext.core.graph import Ref
 from tftrt_ext.savedmodel import xla
 from tftrt_ext.savedmodel.flat import ARG, CALLS, Flat, Names, Op, identity, unique
 

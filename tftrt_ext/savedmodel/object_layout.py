@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tftrt_ext.graph import Ref
+from tftrt_ext.core.graph import Ref
 from tftrt_ext.savedmodel import attrs, entry, op_names, xla
 from tftrt_ext.savedmodel.entry import BundleAsset, Entry
 from tftrt_ext.savedmodel.flat import ARG, CALLS, Flat, Names, Op, closure, function_of, identity

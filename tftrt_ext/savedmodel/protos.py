@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 
+from tftrt_ext.core.graph import Ref, Shape, TensorSpec
 from tftrt_ext.errors import InputError
-from tftrt_ext.graph import Ref, Shape, TensorSpec
 from tftrt_ext.savedmodel import attrs
 from tftrt_ext.savedmodel.flat import ARG, Flat, Names, Op, in_order
 from tftrt_ext.savedmodel.tf_internals import FunctionDef, NodeDef, OpDef, registered_op

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
-from tftrt_ext.graph import Ref, TensorSpec
+from tftrt_ext.core.graph import Ref, TensorSpec
 from tftrt_ext.savedmodel import constant_ops, protos
 from tftrt_ext.savedmodel.flat import Flat, Names, Op
 from tftrt_ext.savedmodel.tf_internals import GraphDef

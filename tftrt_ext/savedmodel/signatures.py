@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from tftrt_ext.core.graph import TensorSpec
 from tftrt_ext.errors import InputError
-from tftrt_ext.graph import TensorSpec
 from tftrt_ext.savedmodel import attrs
 from tftrt_ext.savedmodel.tf_internals import MetaGraphDef, SavedModel
 

@@ -12,8 +12,8 @@ from pathlib import Path, PurePath
 import numpy as np
 import tensorflow as tf
 
+from tftrt_ext.core.graph import TensorSpec
 from tftrt_ext.errors import InputError
-from tftrt_ext.graph import TensorSpec
 from tftrt_ext.savedmodel import locate, signatures
 from tftrt_ext.savedmodel.library import Library
 from tftrt_ext.savedmodel.tf_internals import MetaGraphDef, registered_op

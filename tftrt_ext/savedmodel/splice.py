@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tftrt_ext.graph import Graph, Ref, Region, TensorSpec
+from tftrt_ext.core.graph import Graph, Ref, Region, TensorSpec
 from tftrt_ext.savedmodel import attrs, constant_ops, control_flow, op_names
 from tftrt_ext.savedmodel.flat import ARG, Flat, Names, Op, call, function_of, identity, unique
 from tftrt_ext.savedmodel.library import Library

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tftrt_ext.graph import Ref
+from tftrt_ext.core.graph import Ref
 from tftrt_ext.savedmodel import attrs, control_flow
 from tftrt_ext.savedmodel.flat import ARG, CALLS, Flat, Op
 from tftrt_ext.savedmodel.library import Library

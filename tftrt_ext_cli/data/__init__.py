@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tftrt_ext import report, warmup
-from tftrt_ext.calibration.batches import Batch, check
+from tftrt_ext import report
+from tftrt_ext.data import warmup
+from tftrt_ext.data.batches import Batch, check
 from tftrt_ext.errors import InputError
 from tftrt_ext_cli import console
 from tftrt_ext_cli.data import arrays, images, made_up, rest

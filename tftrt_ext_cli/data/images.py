@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from tftrt_ext.core.graph import TensorSpec
 from tftrt_ext.errors import InputError
-from tftrt_ext.graph import TensorSpec
 from tftrt_ext_cli.data.types import Found, Specs
 
 SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")

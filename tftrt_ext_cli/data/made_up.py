@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tftrt_ext.calibration.batches import Batch, check
+from tftrt_ext.data.batches import Batch, check
 from tftrt_ext.errors import InputError
 from tftrt_ext_cli.data.types import Specs
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tftrt_ext.graph import TensorSpec
+from tftrt_ext.core.graph import TensorSpec
 
 Specs = Mapping[str, TensorSpec]
 Signatures = Mapping[str, Specs]

@@ -14,7 +14,7 @@ from tftrt_ext.lowering import arrays, dims, layout
 from tftrt_ext.lowering.arrays import equal, where
 from tftrt_ext.lowering.builder import Builder
 from tftrt_ext.lowering.registry import lowers
-from tftrt_ext.lowering.shapes import floor_divide, truncate_divide
+from tftrt_ext.lowering.sizes import floor_divide, truncate_divide
 from tftrt_ext.lowering.value import FLOATS, INTEGERS, NUMBERS, ORDERED, Unsupported, Value
 
 _LARGEST_FACTOR = 2**20

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from tftrt_ext.lowering import arrays, dims, layout
 from tftrt_ext.lowering.arrays import equal, where
 from tftrt_ext.lowering.builder import Builder
-from tftrt_ext.lowering.folding import ancestors
+from tftrt_ext.lowering.peephole import ancestors
 from tftrt_ext.lowering.registry import lowers
 from tftrt_ext.lowering.rules.indexing import gather_batched
 from tftrt_ext.lowering.value import INT32_MAX, Unsupported, Value, ints_of, static

@@ -10,7 +10,7 @@ from tftrt_ext.lowering.arrays import where
 from tftrt_ext.lowering.builder import Builder
 from tftrt_ext.lowering.fusion import Erfc
 from tftrt_ext.lowering.registry import lowers
-from tftrt_ext.lowering.shapes import floor_divide
+from tftrt_ext.lowering.sizes import floor_divide
 from tftrt_ext.lowering.value import FLOATS, NUMBERS, Unsupported, Value
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from tftrt_ext.lowering import arrays, dims, layout
 from tftrt_ext.lowering.builder import Builder
 from tftrt_ext.lowering.emit import PORT
 from tftrt_ext.lowering.registry import lowers
-from tftrt_ext.lowering.shapes import truncate_divide
+from tftrt_ext.lowering.sizes import truncate_divide
 from tftrt_ext.lowering.value import (
     FLOATS,
     INT32_MAX,
@@ -38,7 +39,7 @@ def _reduce(op: str, x: Value, axes: Sequence[int], keep_dims: bool, of_nothing:
         shape = [1 if a in axes else n for a, n in enumerate(x.shape) if keep_dims or a not in axes]
         return arrays.full(x, shape, of_nothing)
     if x.items is not None and op in ("ReduceSum", "ReduceProd"):
-        function = np.sum if op == "ReduceSum" else np.prod
+        function: Any = np.sum if op == "ReduceSum" else np.prod
         return x.graph.shapes.tensor(function(x.items, tuple(axes), keepdims=keep_dims), x.dtype)
     if x.dtype in INTEGERS and op in ("ReduceSum", "ReduceProd"):
         y = (

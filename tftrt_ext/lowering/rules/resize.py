@@ -7,7 +7,7 @@ import numpy as np
 from tftrt_ext.lowering import arrays, dims
 from tftrt_ext.lowering.builder import Builder
 from tftrt_ext.lowering.dims import Dim
-from tftrt_ext.lowering.folding import ancestors
+from tftrt_ext.lowering.peephole import ancestors
 from tftrt_ext.lowering.registry import lowers
 from tftrt_ext.lowering.rules.windows import Format
 from tftrt_ext.lowering.value import FLOATS, ORDERED, Value

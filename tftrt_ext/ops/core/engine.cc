@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "tftrt_ext/ops/core/staging.h"
+#include "tftrt_ext/ops/core/buffers.h"
 
 namespace tftrt_ext {
 namespace {

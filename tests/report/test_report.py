@@ -1,0 +1,136 @@
+import html
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from tests import nets, support
+from tests.support import convert, converter_for
+from tftrt_ext import report
+from tftrt_ext.errors import StateError
+from tftrt_ext.measure import timing
+from tftrt_ext.savedmodel import locate
+
+ODD_NAME = '<img src=x onerror="document.title=1">&\\"'
+TIMES = {"shapes": {ODD_NAME: [1]}, "before_ms": 1500.0, "after_ms": 3000.0, "problem": None}
+SPEED = {"backend": "tensorrt", "device": "GPU", "requests": [TIMES]}
+
+
+@pytest.fixture(scope="module")
+def described(tmp_path_factory):
+    source = nets.save_convnet(tmp_path_factory.mktemp("report") / "split", middle=nets.unsupported)
+    return report.read(convert(source, [nets.images(2, 16)], precision_mode="INT8"))
+
+
+def test_the_report_counts_nodes_and_multiply_adds(convnet, tmp_path, monkeypatch):
+    monkeypatch.setenv("TF_TRT_OP_DENYLIST", "MatMul")
+    found = report.read(convert(convnet, [nets.images(2, 16)], destination=tmp_path))
+    convolutions, product = 2 * 8 * 8 * 9 * (3 * 16 + 16 * 32), 2 * 32 * 10
+    assert found["nodes"] == {"in_engines": 7, "total": 8}
+    assert found["multiply_adds"] == {"in_engines": convolutions, "total": convolutions + product}
+
+
+def test_the_report_has_the_segments_and_each_range_with_its_histogram(described):
+    (function,) = described["functions"]
+    assert [block["kind"] for block in function["blocks"]] == [
+        "inputs",
+        "engine",
+        "tensorflow",
+        "engine",
+    ]
+    assert function["edges"] == [[0, 1], [1, 2], [2, 3]]
+    activation = described["engines"][1]["activations"][0]
+    assert 0 < activation["range"] <= activation["peak"] and sum(activation["counts"]) > 0
+    assert all(len(line) <= 60 for line in report.text(described, 60))
+
+
+def test_the_page_renders_in_chromium_with_names_escaped(described, tmp_path):
+    if not (browser := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("Chromium is not installed")
+    group = described["left_out"][0] | {"nodes": [ODD_NAME], "reason": ODD_NAME}
+    function = described["functions"][0] | {"name": ODD_NAME}
+    output = {"signature": "s", "output": ODD_NAME, "metric": "m", "error": 1.0}
+    accuracy = {"passed": False, "requests": 1, "tolerance": 0.1, "problems": [ODD_NAME]}
+    page = report.page(
+        described
+        | {"model": ODD_NAME, "left_out": [group], "functions": [function], "speed": SPEED}
+        | {"accuracy": accuracy | {"outputs": [output | {"largest_difference": 2.0}]}}
+    )
+    assert not re.search(r"<(script|link|img)|https?:|url\(", page)
+    (tmp_path / "report.html").write_text(page)
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+        "--dump-dom",
+    ]
+    flags += [f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
+    command = [browser, *flags, (tmp_path / "report.html").as_uri()]
+    dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+    assert html.unescape(re.search("<h1>(.*)</h1>", dom)[1]) == ODD_NAME and "<img" not in dom
+    assert '<b id="engines">2</b>' in dom and dom.count('<rect class="engine"') == 2
+    assert "Supporting BesselI0e would convert 1 more node" in dom and "<figure>" in dom
+    assert ">FAILED<" in dom and "<td>1,500 ms</td><td>3,000 ms</td>" in dom
+
+
+def test_a_slower_model_gets_advice_and_a_share_is_never_rounded_up_to_all(described):
+    def printed(**changes):
+        return " ".join(report.text(described | changes, 200))
+
+    assert "0.50 times the speed Converting with --never-slower" in printed(speed=SPEED)
+    assert "nothing of the speed on a GPU" in printed(speed=SPEED | {"backend": "onnxruntime"})
+    engine = described["engines"][0] | {"quantized_share": 0.99999}
+    assert "99.9% of its multiply-adds" in printed(engines=[engine])
+
+
+def test_tftrts_report_variables(tmp_path, monkeypatch, capsys):
+    nets.save_convnet(tmp_path / "m", middle=nets.unsupported)
+    proto = locate.read_proto(tmp_path / "m")
+    graph = proto.meta_graphs[0]
+    graph.signature_def[ODD_NAME].CopyFrom(graph.signature_def.pop("serving_default"))
+    for saved in graph.object_graph_def.nodes:
+        for child in saved.children:
+            child.local_name = child.local_name.replace("serving_default", ODD_NAME)
+    (tmp_path / "m" / "saved_model.pb").write_bytes(proto.SerializeToString())
+
+    monkeypatch.setenv("TF_TRT_SHOW_DETAILED_REPORT", "1")
+    monkeypatch.setenv("TF_TRT_EXPORT_GRAPH_VIZ_PATH", str(tmp_path / "graph.dot"))
+    converter_for(tmp_path / "m")
+    assert "(BesselI0e) stays in TensorFlow" in capsys.readouterr().err
+    if not shutil.which("dot"):
+        pytest.skip("Graphviz is not installed")
+    drawn = subprocess.run(
+        ["dot", "-Tsvg", tmp_path / "graph.dot"], capture_output=True, text=True, check=True
+    )
+    texts = [html.unescape(text) for text in re.findall("<text[^>]*>(.*)</text>", drawn.stdout)]
+    assert ODD_NAME in texts and "BesselI0e" in texts and any("TRTEngineOp_000" in t for t in texts)
+
+
+def test_never_slower_keeps_only_the_engines_that_win(tmp_path, monkeypatch):
+    source = nets.save_convnet(tmp_path / "model", middle=nets.unsupported)
+    verdicts = iter([[3.0, 1.0], [1.0, 2.0]])
+
+    def judge(contenders):
+        """Both contenders really run, and agree. Only the clock is set."""
+        (engine,), (original,) = (contender() for contender in contenders)
+        assert support.relative_error(engine, original) < 1e-5
+        return next(verdicts)
+
+    monkeypatch.setattr(timing, "median_milliseconds", judge)
+    converter = converter_for(source, never_slower=True)
+    with pytest.raises(StateError, match="never_slower needs requests"):
+        converter.save(tmp_path / "out")
+    converter.build([nets.images(2, 16)])
+    converter.save(tmp_path / "out")
+    support.assert_same_on_engines(source, tmp_path / "out", [nets.images(2, 16)], nodes=1)
+    assert "its engine took 3 ms, and its original ops 1 ms" in support.summary_of(converter)
+    assert report.read(tmp_path / "out")["engines"][0]["timing"] == {
+        "engine_ms": 1,
+        "original_ms": 2,
+    }

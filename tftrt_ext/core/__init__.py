@@ -1,0 +1,1 @@
+"""Plain values that the stages share: graphs, segments and profiles."""

@@ -1,0 +1,97 @@
+"""An engine node's stored content, as plain values. Each stage returns a fuller copy."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from tftrt_ext.core.graph import Shape
+from tftrt_ext.core.profiles import Profile, Shapes
+
+PRECISIONS = ("FP32", "FP16", "BF16", "INT8", "FP8")
+
+
+@dataclass(frozen=True)
+class Binding:
+    """An input or output of a segment, under the name that it has in every form."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    is_shape: bool = False
+    """An input whose values decide shapes: an integer tensor of a fixed size, read on the host."""
+
+
+@dataclass(frozen=True)
+class Form:
+    """One ONNX graph of a segment. The forms of a segment share their weights."""
+
+    model: ir.Model
+    float32_nodes: tuple[str, ...] = ()
+    """Nodes and inputs that a weakly typed builder must keep in FP32, whatever the precision."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A serialized engine."""
+
+    profile: int
+    """An index into the segment's profiles."""
+    target: str
+    """What can load it: the backend, its version and the GPU architecture."""
+    data: bytes | memoryview
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """How a segment's engines are built, at conversion and at run time alike."""
+
+    allow_build_at_runtime: bool = True
+    maximum_cached_engines: int = 1
+    batch_only: bool = False
+    """A profile made at run time covers every smaller batch too, as without dynamic shapes."""
+    workspace_bytes: int = 0
+    """0 leaves the limit to TensorRT."""
+    optimization_level: int = 3
+    hardware_compatible: bool = False
+    version_compatible: bool = False
+
+
+@dataclass(frozen=True)
+class Segment:
+    name: str
+    """The engine node's name in `stats()`. It is the same at every stage of a conversion."""
+    inputs: tuple[Binding, ...]
+    """The shape inputs come last."""
+    outputs: tuple[Binding, ...]
+    forms: Mapping[str, Form]
+    """"float" is the graph as lowered, and is always there. Below FP32 there are also "strong",
+    for strongly typed builders, and "weak", in FP32 with Q/DQ, for TensorRT 8.6."""
+    precision: str = "FP32"
+    """Of the forms as they stand: FP32, FP16, BF16, INT8 or FP8."""
+    needs_int64: bool = False
+    """A 32-bit engine could give a wrong answer, even for inputs that fit in 32 bits."""
+    fallback_weights: tuple[np.ndarray, ...] = ()
+    """The constants of the original ops, as TensorFlow lays them out."""
+    profiles: tuple[Profile, ...] = ()
+    plans: tuple[Plan, ...] = ()
+    options: EngineOptions = EngineOptions()
+    live_requests: int = 0
+    """How many requests to calibrate on before the node switches to INT8. 0 for none."""
+    notes: Mapping[str, Any] = field(default_factory=dict)
+    """JSON that Python stores and C++ does not read, such as the calibrated ranges."""
+
+
+def shapes_of(segment: Segment, inputs: Sequence[np.ndarray]) -> Shapes:
+    return tuple(
+        tuple(np.ravel(array).tolist()) if binding.is_shape else tuple(np.shape(array))
+        for binding, array in zip(segment.inputs, inputs, strict=True)
+    )
+
+
+def feed(segment: Segment, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    return {b.name: np.asarray(array) for b, array in zip(segment.inputs, inputs, strict=True)}

@@ -1,0 +1,160 @@
+"""One batch as a user holds it -> checked arrays by input name."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tftrt_ext.core.graph import TensorSpec
+from tftrt_ext.errors import InputError
+
+Batch = dict[str, np.ndarray]
+_DLPACK_CPU = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    signature: str
+    inputs: Mapping[str, np.ndarray]
+
+
+def check(batch: Any, specs: Mapping[str, TensorSpec], where: str) -> Batch:
+    """The arrays are copies, so the source may reuse its buffers. `where` names the batch."""
+    named = _by_name(batch, specs, where)
+    try:
+        return {
+            name: _array(named[name], spec, f"{where}, input {name!r}")
+            for name, spec in specs.items()
+        }
+    except InputError as error:
+        if len(specs) > 1 and not isinstance(batch, Mapping):
+            raise InputError(f"{error} By position, the inputs are {list(specs)}.") from None
+        raise
+
+
+def holds_capsule(batch: Any) -> bool:
+    """A DLPack capsule can be read only once."""
+    if isinstance(batch, Mapping):
+        return any(map(holds_capsule, batch.values()))
+    if isinstance(batch, tuple | list):
+        return any(map(holds_capsule, batch))
+    return type(batch).__name__ == "PyCapsule"
+
+
+def _by_name(batch: Any, specs: Mapping[str, TensorSpec], where: str) -> Mapping[str, Any]:
+    if isinstance(batch, tuple | list) and len(batch) == 1 and isinstance(batch[0], Mapping):
+        batch = batch[0]
+    if isinstance(batch, tuple) and set(getattr(batch, "_fields", [None])) == set(specs):
+        batch = batch._asdict()  # type: ignore[attr-defined]
+    if isinstance(batch, Mapping):
+        _check_names(list(batch), list(specs), where)
+        return batch
+    if not isinstance(batch, tuple | list) or _is_one_value(batch, specs):
+        batch = (batch,)
+    if len(batch) != len(specs):
+        hint = " Leave out the labels, if it has any." if len(batch) > len(specs) else ""
+        raise InputError(
+            f"{where} has {len(batch)} input(s), but the signature takes {len(specs)}: "
+            f"{list(specs)}. Yield them in that order, or as a dict by name.{hint}"
+        )
+    return dict(zip(specs, batch, strict=True))
+
+
+def _is_one_value(batch: tuple | list, specs: Mapping[str, TensorSpec]) -> bool:
+    """Whether a list is the rows of the only input, rather than a list of inputs."""
+    if len(specs) != 1 or isinstance(batch, tuple):
+        return False
+    depth = 0
+    item: Any = batch
+    while isinstance(item, tuple | list):
+        depth, item = depth + 1, item[0] if item else None
+    (spec,) = specs.values()
+    if spec.shape is not None and depth + len(getattr(item, "shape", ())) == len(spec.shape):
+        return not hasattr(item, "shape") or len(batch) > 1 or depth > 1
+    return len(batch) != 1 and not hasattr(item, "shape")
+
+
+def _check_names(given: list[Any], expected: list[str], where: str) -> None:
+    missing = [name for name in expected if name not in given]
+    problems = [f"lacks {missing}"] if missing else []
+    for name in given:
+        if name not in expected:
+            close = difflib.get_close_matches(str(name), missing, n=1)
+            problems.append(
+                f"has the unknown input {name!r}" + (f" (for {close[0]!r}?)" if close else "")
+            )
+    if problems:
+        raise InputError(f"{where} {' and '.join(problems)}. The signature takes {expected}.")
+
+
+def _array(value: Any, spec: TensorSpec, where: str) -> np.ndarray:
+    try:
+        array = _to_numpy(value, spec)
+    except (TypeError, ValueError, BufferError, tf.errors.InvalidArgumentError) as error:
+        raise InputError(f"{where} is not a dense tensor: {error}") from error
+    is_literal = isinstance(value, list | tuple | int | float)
+    array = _cast(array, spec.dtype, is_literal, where)
+    if spec.shape is None:
+        return array
+    if array.ndim != len(spec.shape):
+        hint = " Add the batch dimension." if array.ndim == len(spec.shape) - 1 else ""
+        raise InputError(
+            f"{where} has rank {array.ndim} (shape {array.shape}), but the signature takes rank "
+            f"{len(spec.shape)} (shape {spec.shape}).{hint}"
+        )
+    if any(want not in (None, size) for want, size in zip(spec.shape, array.shape, strict=True)):
+        raise InputError(f"{where} has shape {array.shape}, but the signature takes {spec.shape}.")
+    return array
+
+
+def _to_numpy(value: Any, spec: TensorSpec) -> np.ndarray:
+    if isinstance(value, tf.RaggedTensor | tf.SparseTensor):
+        raise TypeError(f"it is a {type(value).__name__}. Pad it to a dense one.")
+    if isinstance(value, tf.Tensor | tf.Variable):
+        value = value.numpy()
+    elif type(value).__name__ == "PyCapsule":
+        value = tf.experimental.dlpack.from_dlpack(value).numpy()
+    elif hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+        if value.__dlpack_device__()[0] == _DLPACK_CPU:
+            value = np.from_dlpack(value)
+        else:
+            value = tf.experimental.dlpack.from_dlpack(value.__dlpack__()).numpy()
+    # NumPy's own string types would drop trailing zero bytes, as in a serialized tf.Example.
+    return np.asarray(value, dtype=object if spec.dtype == "string" else None)
+
+
+def _cast(array: np.ndarray, dtype: str, is_literal: bool, where: str) -> np.ndarray:
+    if dtype == "string":
+        if not all(isinstance(item, str | bytes) for item in array.flat):
+            raise InputError(f"{where} must have dtype string, but holds other values.")
+        items = [item.encode() if isinstance(item, str) else bytes(item) for item in array.flat]
+        return np.array(items, dtype=object).reshape(array.shape)
+
+    target = np.dtype(tf.as_dtype(dtype).as_numpy_dtype)
+    have, want = _kind(array.dtype), _kind(target)
+    harmless = is_literal and (array.size == 0 or (have, want) == ("i", "f"))
+    if have != want and not harmless:
+        raise InputError(
+            f"{where} has dtype {array.dtype}, but the signature takes {dtype}. "
+            "Convert it as the model expects."
+        )
+    if have == "f" and not np.isfinite(array).all():
+        found = "NaN" if np.isnan(array).any() else "infinity"
+        raise InputError(f"{where} holds {found}. Remove that example, or fix its preprocessing.")
+    with np.errstate(over="ignore"):
+        result = np.array(array, dtype=target, order="C")
+    if (
+        array.dtype != target
+        and not (np.isfinite(result) if want == "f" else result == array).all()
+    ):
+        raise InputError(f"{where} holds {array.dtype} values that do not fit in {dtype}.")
+    return result
+
+
+def _kind(dtype: np.dtype) -> str:
+    return "f" if dtype.name == "bfloat16" else dtype.kind.replace("u", "i")

@@ -1,0 +1,176 @@
+"""Every kind of data source, as one checked stream that can be read more than once."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import IO, Any
+
+from tftrt_ext.core.graph import TensorSpec
+from tftrt_ext.data.batches import Batch, check, holds_capsule
+from tftrt_ext.errors import InputError
+
+_KINDS = "a function that yields batches, a list of batches, a tf.data.Dataset or a generator"
+
+
+class Data:
+    """Yields (signature key, arrays by input name), in the source's order.
+
+    A source that is not keyed by signature feeds `default`. `name` is what errors call it.
+    A source that can be read only once is spooled to a temporary file, unless `reread` is false.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        signatures: Mapping[str, Mapping[str, TensorSpec]],
+        *,
+        default: str | None = None,
+        name: str = "calibration_input_fn",
+        reread: bool = True,
+    ) -> None:
+        if isinstance(source, Mapping):
+            if not source or any(key not in signatures for key in source):
+                raise InputError(
+                    f"{name} is a dict, so its keys must be signatures, but they are "
+                    f"{list(source)} and the converted signatures are {list(signatures)}. "
+                    "If it is one batch, put it in a list."
+                )
+            labelled = {key: (part, f"{name}[{key!r}]") for key, part in source.items()}
+        else:
+            if default is None:
+                default = "serving_default" if "serving_default" in signatures else min(signatures)
+            labelled = {default: (source, name)}
+        self._streams = {
+            key: _Stream(part, signatures[key], label, reread)
+            for key, (part, label) in labelled.items()
+        }
+        self.count: int | None = None
+        """The number of batches, once a pass is complete."""
+
+    def __iter__(self) -> Iterator[tuple[str, Batch]]:
+        count = 0
+        for key, stream in self._streams.items():
+            for batch in stream:
+                count += 1
+                yield key, batch
+        self.count = count
+
+    def close(self) -> None:
+        for stream in self._streams.values():
+            stream.close()
+
+    def __enter__(self) -> Data:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _Stream:
+    def __init__(
+        self, source: Any, specs: Mapping[str, TensorSpec], label: str, reread: bool
+    ) -> None:
+        if not callable(source):
+            _check_iterable(source, f"{label} is")
+        self._source, self._specs, self._label, self._reread = source, specs, label, reread
+        self._seen = 0
+        self._spool: IO[bytes] | None = None
+        self._spooled = 0
+        self._rest: Iterator[Batch] = iter(())
+        self._is_broken = False
+
+    def __iter__(self) -> Iterator[Batch]:
+        count = 0
+        for batch in self._start():
+            count += 1
+            yield batch
+        if count == 0 and self._seen:
+            raise InputError(
+                f"{self._label} yielded {self._seen} batches, and nothing when it was read again. "
+                "Make it start afresh on each call, or pass the one-shot generator itself."
+            )
+        if count == 0:
+            raise InputError(
+                f"{self._label} yielded nothing. It must yield at least one batch; a generator "
+                "that an earlier call used up must be made anew."
+            )
+        self._seen = count
+
+    def _start(self) -> Iterator[Batch]:
+        if self._is_broken:
+            if not callable(self._source):
+                raise InputError(
+                    f"{self._label} failed part of the way through, and cannot be restarted. "
+                    "Pass the data to build() again."
+                )
+            self.close()
+            self._spool, self._spooled, self._is_broken = None, 0, False
+        if self._spool is not None:
+            return self._replay(self._spool)
+        items = self._source
+        if callable(items):
+            _check_takes_no_arguments(items, self._label)
+            items = items()
+            _check_iterable(items, f"{self._label} returned")
+        # Any other function may hand out the same iterator each time.
+        restarts = not isinstance(items, Iterator) or inspect.isgeneratorfunction(self._source)
+        if isinstance(items, list | tuple) and holds_capsule(items[:1]):
+            restarts = False
+        if restarts or not self._reread:
+            return self._checked(items)
+        self._rest = self._checked(items)
+        self._spool = tempfile.TemporaryFile(prefix="tftrt-data-")  # noqa: SIM115
+        return self._replay(self._spool)
+
+    def _checked(self, items: Any) -> Iterator[Batch]:
+        if isinstance(items, Sized) and not isinstance(items, Iterable):
+            # Such a loader need not raise IndexError at its end.
+            items = map(items.__getitem__, range(len(items)))  # type: ignore[index]
+        for index, item in enumerate(items):
+            yield check(item, self._specs, f"{self._label}: batch {index}")
+
+    def _replay(self, spool: IO[bytes]) -> Iterator[Batch]:
+        """What is on disk, then what the source still holds."""
+        position = 0
+        for index in itertools.count():
+            spool.seek(position)
+            if index < self._spooled:
+                batch = pickle.load(spool)
+            else:
+                self._is_broken = True  # Until the batch is safely on disk.
+                batch = next(self._rest, None)
+                if batch is not None:
+                    pickle.dump(batch, spool, protocol=5)
+                    self._spooled += 1
+                self._is_broken = False
+                if batch is None:
+                    return
+            position = spool.tell()
+            yield batch
+
+    def close(self) -> None:
+        self._rest = iter(())
+        if self._spool is not None:
+            self._spool.close()
+
+
+def _check_iterable(items: Any, subject: str) -> None:
+    if hasattr(items, "shape"):
+        raise InputError(f"{subject} one array. Use {_KINDS}, such as [array].")
+    if isinstance(items, str | bytes | Mapping) or not (
+        isinstance(items, Iterable) or hasattr(items, "__getitem__")
+    ):
+        raise InputError(f"{subject} a {type(items).__name__}. Use {_KINDS}.")
+
+
+def _check_takes_no_arguments(function: Any, label: str) -> None:
+    try:
+        inspect.signature(function).bind()
+    except TypeError as error:
+        raise InputError(f"{label} must be callable with no arguments: {error}.") from None
+    except ValueError:
+        pass  # A built-in function may have no signature to inspect.

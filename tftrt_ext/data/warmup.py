@@ -1,0 +1,101 @@
+"""TF Serving's warm-up file: a TFRecord of `PredictionLog` messages.
+
+The few fields that are needed are declared here, because tensorflow-serving-api, which has the
+real messages, pins a TensorFlow of its own.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
+
+from tftrt_ext.data.batches import Request
+from tftrt_ext.errors import InputError
+from tftrt_ext.savedmodel.tf_internals import TensorProto
+
+FILE = Path("assets.extra", "tf_serving_warmup_requests")
+_MOST_RECORDS = 1000
+"""TF Serving refuses to load a model that has more."""
+
+_FIELDS: dict[str, list[tuple[str, int, str | None]]] = {
+    "PredictionLog": [("predict_log", 6, "PredictLog")],
+    "PredictLog": [("request", 1, "PredictRequest")],
+    "PredictRequest": [("model_spec", 1, "ModelSpec"), ("inputs", 2, "Input")],
+    "ModelSpec": [("signature_name", 3, None)],
+    "Input": [("key", 1, None), ("value", 2, None)],
+}
+
+
+@functools.cache
+def _prediction_log() -> Any:
+    file = descriptor_pb2.FileDescriptorProto(name="warmup.proto", syntax="proto3")
+    for name, fields in _FIELDS.items():
+        declared = file.message_type.add(name=name)
+        for field, number, kind in fields:
+            declared.field.add(
+                name=field,
+                number=number,
+                type="TYPE_MESSAGE" if kind else "TYPE_BYTES",
+                type_name=kind and f".{kind}",
+                label="LABEL_REPEATED" if field == "inputs" else "LABEL_OPTIONAL",
+            )
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("PredictionLog"))
+
+
+def add(model: Path, requests: Iterable[Request]) -> None:
+    """Append to the model's file. Records that it has already stay, and come first."""
+    path = model / FILE
+    records = list(_records(path)) if path.exists() else []
+    known = set(records)
+    records += [record for record in map(_encode, requests) if record not in known]
+    path.parent.mkdir(exist_ok=True)
+    with tf.io.TFRecordWriter(str(path)) as writer:
+        for record in records[: max(_MOST_RECORDS, len(known))]:
+            writer.write(record)
+
+
+def read(path: Path) -> Iterator[Request]:
+    for index, record in enumerate(_records(path)):
+        try:
+            request = _prediction_log().FromString(record).predict_log.request
+            inputs = {entry.key.decode(): parse_tensor(entry.value) for entry in request.inputs}
+        except (message.DecodeError, tf.errors.OpError, TypeError, ValueError):
+            inputs = {}
+        if not inputs:
+            raise InputError(
+                f"{path}: record {index} is not the PredictionLog of a Predict request."
+            )
+        yield Request(request.model_spec.signature_name.decode(), inputs)
+
+
+def parse_tensor(data: bytes) -> np.ndarray:
+    """By the kernel, since `tf.make_ndarray` cannot read strings as C++ packs them."""
+    dtype = tf.as_dtype(TensorProto.FromString(data).dtype)
+    with tf.device("CPU:0"):
+        return np.asarray(tf.io.parse_tensor(data, dtype).numpy(), dtype.as_numpy_dtype)
+
+
+def _records(path: Path) -> Iterator[bytes]:
+    try:
+        yield from tf.data.TFRecordDataset(str(path)).as_numpy_iterator()
+    except tf.errors.OpError:
+        raise InputError(f"{path} is truncated, or is not a TFRecord file.") from None
+
+
+def _encode(request: Request) -> bytes:
+    log = _prediction_log()()
+    log.predict_log.request.model_spec.signature_name = request.signature.encode()
+    for name, array in request.inputs.items():
+        # A tensor with too few values repeats its last one, which keeps the file small.
+        is_zeros = array.size > 1 and array.dtype != object and not np.any(array)
+        tensor = tf.make_tensor_proto(array.flat[0] if is_zeros else array, shape=array.shape)
+        log.predict_log.request.inputs.add(key=name.encode(), value=tensor.SerializeToString())
+    return log.SerializeToString(deterministic=True)

@@ -1,0 +1,1 @@
+"""Run a candidate conversion: its work, its error and its time."""

@@ -1,0 +1,95 @@
+"""The model as converted so far, loaded from a temporary folder when something first calls it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tftrt_ext import bundle, runtime
+from tftrt_ext.core.segments import Segment
+from tftrt_ext.export import writing
+from tftrt_ext.partition.planning import ModelPlan
+from tftrt_ext.savedmodel import output
+from tftrt_ext.savedmodel.object_layout import binds_only_constants
+
+Hook = Callable[[list[np.ndarray]], list[np.ndarray] | None]
+
+
+class Staged:
+    """It has state of its own, so nothing that a call writes reaches the saved model."""
+
+    def __init__(self, plan: ModelPlan, segments: Sequence[Segment]) -> None:
+        self.plan = plan
+        self.segments = tuple(segments)
+        self._cleanup = contextlib.ExitStack()
+        weakref.finalize(self, self._cleanup.close)
+
+    @functools.cached_property
+    def _folder(self) -> Path:
+        folder = Path(tempfile.mkdtemp(prefix="tftrt-"))
+        self._cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        return folder
+
+    @functools.cached_property
+    def bundle(self) -> bundle.Bundle | None:
+        return writing.write_bundle(self.segments, self._folder)
+
+    @functools.cached_property
+    def _model(self) -> Any:
+        source = self.plan.source
+        proto = writing.rewrite(self.plan, self.bundle)
+        output.carry_files(source, self._folder, link=True)
+        output.write_graph(proto, self._folder)
+        skip = binds_only_constants(proto.meta_graphs[source.index])
+        options = tf.saved_model.LoadOptions(experimental_skip_checkpoint=skip)
+        return tf.saved_model.load(str(self._folder), source.tags, options)
+
+    def function(self, key: str) -> Any:
+        return self._model.signatures[key]
+
+    def call(
+        self, key: str, batch: Mapping[str, Any], hooks: Mapping[str, Hook]
+    ) -> dict[str, np.ndarray]:
+        """Run a signature. A hook sees each call of the engine node that it is named for."""
+        function = self.function(key)
+        keys = self.bundle.keys if self.bundle else {}
+        return run_signature(function, batch, {keys[name]: hook for name, hook in hooks.items()})
+
+    def close(self) -> None:
+        was_loaded = "_model" in vars(self)
+        for name in ("_model", "bundle", "_folder"):
+            vars(self).pop(name, None)
+        if was_loaded:
+            gc.collect()  # A loaded model is full of cycles, and holds a copy of the weights.
+        self._cleanup.close()
+
+    def __enter__(self) -> Staged:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def run_signature(
+    function: Any, batch: Mapping[str, Any], hooks: Mapping[str, Hook]
+) -> dict[str, np.ndarray]:
+    """Hooks are by their nodes' keys. A ragged or sparse output comes back as its parts."""
+    with contextlib.ExitStack() as stack:
+        for key, hook in hooks.items():
+            stack.enter_context(runtime.intercept(key, hook))
+        outputs = function(**{name: tf.constant(value) for name, value in batch.items()})
+        return {
+            name if i == 0 else f"{name}/{i}": part.numpy()
+            for name, value in outputs.items()
+            for i, part in enumerate(tf.nest.flatten(value, expand_composites=True))
+        }

@@ -1,0 +1,116 @@
+#include "tftrt_ext/ops/core/buffers.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace tftrt_ext {
+namespace {
+
+constexpr uintptr_t kTensorAlignment = 256;
+
+bool NarrowInPlace(char* data, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) {
+    int64_t wide;
+    std::memcpy(&wide, data + i * sizeof(wide), sizeof(wide));
+    const int32_t narrow = static_cast<int32_t>(wide);
+    if (narrow != wide) return false;
+    std::memcpy(data + i * sizeof(narrow), &narrow, sizeof(narrow));
+  }
+  return true;
+}
+
+void WidenInPlace(char* data, int64_t count) {
+  for (int64_t i = count - 1; i >= 0; --i) {
+    int32_t narrow;
+    std::memcpy(&narrow, data + i * sizeof(narrow), sizeof(narrow));
+    const int64_t wide = narrow;
+    std::memcpy(data + i * sizeof(wide), &wide, sizeof(wide));
+  }
+}
+
+// Never null, even for an empty tensor: TensorRT takes null for "not set".
+void* Temporary(Request& request, size_t size) {
+  void* memory = request.AllocateTemporary(size + Device::kAlignment);
+  return memory ? Align(memory) : nullptr;
+}
+
+Reason StageInput(const TftrtTensor& given, TftrtTensor& wanted, std::vector<char>& host,
+                  Request& request) {
+  const Device& device = *request.device;
+  std::copy_n(given.dims, given.rank, wanted.dims);
+  const bool in_place = !device.is_gpu() || (!given.on_host && !wanted.on_host);
+  if (!given.is_shape && given.dtype == wanted.dtype && in_place) {
+    wanted.data = given.data;
+    // A slice of another tensor has only the alignment that TensorFlow's kernels need.
+    if (wanted.on_host || reinterpret_cast<uintptr_t>(given.data) % kTensorAlignment == 0) {
+      return Reason::kNone;
+    }
+    wanted.data = Temporary(request, ByteSize(given));
+    if (!wanted.data) return Reason::kOutOfMemory;
+    return device.Copy(wanted.data, given.data, ByteSize(given)) ? Reason::kNone
+                                                                 : Reason::kRunFailed;
+  }
+
+  host.resize(std::max<size_t>(ByteSize(given), 1));
+  const Device& source = given.on_host ? Device::Cpu() : device;
+  if (!source.Download(host.data(), given.data, ByteSize(given))) return Reason::kRunFailed;
+  if (given.dtype != wanted.dtype && !NarrowInPlace(host.data(), ElementCount(given))) {
+    return Reason::kInt64OutOfRange;
+  }
+  wanted.data = wanted.on_host ? host.data() : Temporary(request, ByteSize(wanted));
+  if (wanted.on_host) return Reason::kNone;
+  if (!wanted.data) return Reason::kOutOfMemory;
+  return device.Upload(wanted.data, host.data(), ByteSize(wanted)) ? Reason::kNone
+                                                                   : Reason::kRunFailed;
+}
+
+}  // namespace
+
+Reason StageInputs(Request& request, Context& context) {
+  for (size_t i = 0; i < context.inputs.size(); ++i) {
+    const Reason reason =
+        StageInput(request.inputs[i], context.inputs[i], context.host_inputs[i], request);
+    if (reason != Reason::kNone) return reason;
+  }
+  return Reason::kNone;
+}
+
+Reason StageOutputs(const std::vector<Binding>& bindings, const std::vector<TftrtTensor>& shaped,
+                    Request& request, Context& context) {
+  context.bound_outputs = shaped;
+  for (size_t i = 0; i < bindings.size(); ++i) {
+    TftrtTensor& output = context.bound_outputs[i];
+    if (!request.AllocateOutput(i, output.dims, output.rank, &context.results[i])) {
+      return Reason::kOutOfMemory;
+    }
+    const size_t size = ElementCount(output) * ElementSize(bindings[i].dtype);
+    const bool in_place = !request.device->is_gpu() || !output.on_host;
+    if (size > 0 && output.dtype == bindings[i].dtype && in_place) {
+      output.data = context.results[i];
+      continue;
+    }
+    context.host_outputs[i].resize(std::max<size_t>(size, 1));
+    output.data = output.on_host ? context.host_outputs[i].data() : Temporary(request, size);
+    if (!output.data) return Reason::kOutOfMemory;
+  }
+  return Reason::kNone;
+}
+
+Reason FinishOutputs(const std::vector<Binding>& bindings, Request& request, Context& context) {
+  const Device& device = *request.device;
+  for (size_t i = 0; i < bindings.size(); ++i) {
+    const TftrtTensor& output = context.bound_outputs[i];
+    if (output.data == context.results[i] || ElementCount(output) == 0) continue;
+    std::vector<char>& host = context.host_outputs[i];
+    const bool arrived = output.on_host
+                             ? device.Synchronize()
+                             : device.Download(host.data(), output.data, ByteSize(output));
+    if (output.dtype != bindings[i].dtype) WidenInPlace(host.data(), ElementCount(output));
+    if (!arrived || !device.Upload(context.results[i], host.data(), host.size())) {
+      return Reason::kRunFailed;
+    }
+  }
+  return Reason::kNone;
+}
+
+}  // namespace tftrt_ext

@@ -1,0 +1,29 @@
+// Brings a request's tensors to the types and places that an engine wants, and back.
+//
+// As a rule the engine works on TensorFlow's own buffers, and nothing is copied. The exceptions
+// are int64 on a 32-bit TensorRT, a CPU backend on a GPU, and inputs that are not aligned.
+
+#ifndef TFTRT_EXT_OPS_CORE_BUFFERS_H_
+#define TFTRT_EXT_OPS_CORE_BUFFERS_H_
+
+#include <vector>
+
+#include "tftrt_ext/ops/core/context.h"
+#include "tftrt_ext/ops/core/counters.h"
+#include "tftrt_ext/ops/core/request.h"
+
+namespace tftrt_ext {
+
+// Sets `context.inputs`.
+Reason StageInputs(Request& request, Context& context);
+
+// Allocates the request's outputs in the shapes of `shaped`, and sets `context.bound_outputs`.
+Reason StageOutputs(const std::vector<Binding>& bindings, const std::vector<TftrtTensor>& shaped,
+                    Request& request, Context& context);
+
+// Once the engine is queued, delivers the outputs that it did not write in place.
+Reason FinishOutputs(const std::vector<Binding>& bindings, Request& request, Context& context);
+
+}  // namespace tftrt_ext
+
+#endif  // TFTRT_EXT_OPS_CORE_BUFFERS_H_

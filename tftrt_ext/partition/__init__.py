@@ -1,0 +1,1 @@
+"""Choose the parts of a model that become engine nodes."""

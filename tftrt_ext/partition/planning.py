@@ -1,0 +1,283 @@
+"""Decide, for a whole model, which nodes go into which engine node, and lower them."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tftrt_ext import lowering, precision
+from tftrt_ext.core.graph import Graph, Ref, Region, Shape
+from tftrt_ext.core.segments import EngineOptions, Segment
+from tftrt_ext.partition.regions import partition
+from tftrt_ext.savedmodel import control_flow, xla
+from tftrt_ext.savedmodel.analysis import Analysis, analyse
+from tftrt_ext.savedmodel.entry import Entry, Layout
+from tftrt_ext.savedmodel.folding import Folder
+from tftrt_ext.savedmodel.graph_layout import GraphLayout
+from tftrt_ext.savedmodel.object_layout import ObjectLayout
+from tftrt_ext.savedmodel.source import Source
+from tftrt_ext.savedmodel.splice import Placement, constants_of, fallback_weights
+
+Ranks = Mapping[str, Mapping[str, int]]
+"""By signature and input name."""
+
+
+@dataclass(frozen=True)
+class Policy:
+    minimum_segment_size: int
+    most_engines: int
+    denied_ops: frozenset[str]
+    options: EngineOptions
+    precision: str
+    """Part of each node's name, so that two conversions of one model count apart in `stats()`."""
+
+
+@dataclass(frozen=True)
+class FunctionPlan:
+    name: str
+    label: str
+    """What a report calls it."""
+    signature: str
+    inputs: Mapping[str, str]
+    """The argument for each of the signature's inputs, if it is a signature."""
+    analysis: Analysis
+    refusals: Mapping[str, str]
+    minimum_size: int
+    placements: tuple[Placement, ...]
+    reasons: Mapping[str, str]
+    """Why each other node that computes something stays in TensorFlow."""
+    bodies: Mapping[str, tuple[FunctionPlan, ...]]
+    """For each `While`, `If` and `Case` node, its bodies."""
+
+    def walk(self) -> Iterator[FunctionPlan]:
+        yield self
+        for bodies in self.bodies.values():
+            for body in bodies:
+                yield from body.walk()
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    source: Source
+    layout: Layout
+    signatures: tuple[str, ...]
+    entries: tuple[FunctionPlan, ...]
+    segments: tuple[Segment, ...]
+    """In float, with no profiles. Equal regions, wherever they stand, share one."""
+    ranks: Ranks
+    """The ranks that were assumed, having been seen in the data."""
+
+    def functions(self) -> list[FunctionPlan]:
+        """Every function that a request runs, but for those that repeat an earlier one's work."""
+        seen: dict[object, FunctionPlan] = {}
+        for entry in self.entries:
+            work = tuple(
+                (
+                    tuple(at.segment for at in function.placements),
+                    tuple(function.analysis.graph.nodes[name].op for name in function.reasons),
+                )
+                for function in entry.walk()
+            )
+            seen.setdefault(work, entry)
+        return [function for entry in seen.values() for function in entry.walk()]
+
+
+def open_inputs(source: Source, signatures: Sequence[str]) -> dict[str, list[str]]:
+    """The inputs whose rank the model leaves open, for the signatures that have any."""
+    return {
+        key: names
+        for key in signatures
+        if (names := [name for name, spec in source.inputs(key).items() if spec.shape is None])
+    }
+
+
+def open_ranks(
+    source: Source, signatures: Sequence[str], batches: Iterable[tuple[str, Mapping[str, Any]]]
+) -> Ranks:
+    """The ranks that those inputs have in the first batch."""
+    wanted = open_inputs(source, signatures)
+    ranks = {}
+    for key, batch in batches if wanted else ():
+        if key in wanted:
+            ranks[key] = {name: np.ndim(batch[name]) for name in wanted.pop(key)}
+        if not wanted:
+            break
+    return ranks
+
+
+def plan_model(
+    source: Source, signatures: Sequence[str], policy: Policy, ranks: Ranks
+) -> ModelPlan:
+    is_object_graph = source.meta_graph.HasField("object_graph_def")
+    layout: Layout = ObjectLayout(source) if is_object_graph else GraphLayout(source)
+    planner = _Planner(source, policy, trust_shapes=not ranks)
+    entries = []
+    for entry in layout.entries(signatures):
+        seen = ranks.get(entry.signature, {})
+        shapes = {entry.inputs[k]: (None,) * rank for k, rank in seen.items() if k in entry.inputs}
+        entries.append(planner.plan(entry, entry.signature, shapes))
+    used = {at.segment for entry in entries for plan in entry.walk() for at in plan.placements}
+    segments = tuple(segment for segment in planner.segments() if segment.name in used)
+    return ModelPlan(source, layout, tuple(signatures), tuple(entries), segments, ranks)
+
+
+def without_segments(plan: ModelPlan, reasons: Mapping[str, str]) -> ModelPlan:
+    """The plan with these segments' nodes left in TensorFlow, for the reasons given."""
+
+    def without(function: FunctionPlan) -> FunctionPlan:
+        dropped = [at for at in function.placements if at.segment in reasons]
+        why = {name: reasons[at.segment] for at in dropped for name in at.region.nodes}
+        return dataclasses.replace(
+            function,
+            placements=tuple(at for at in function.placements if at.segment not in reasons),
+            reasons={**function.reasons, **why},
+            bodies={node: tuple(map(without, bodies)) for node, bodies in function.bodies.items()},
+        )
+
+    return dataclasses.replace(
+        plan,
+        entries=tuple(map(without, plan.entries)),
+        segments=tuple(segment for segment in plan.segments if segment.name not in reasons),
+    )
+
+
+class _Planner:
+    def __init__(self, source: Source, policy: Policy, *, trust_shapes: bool) -> None:
+        self._library = source.library
+        self._policy = policy
+        self._trust_shapes = trust_shapes
+        self._folder = Folder()
+        self._digests: dict[int, tuple[np.ndarray, str]] = {}
+        self._lowered: dict[str, tuple[Segment, list[int]]] = {}
+        """By content: the segment, and the place of each of its inputs among the region's."""
+
+    def segments(self) -> list[Segment]:
+        return [segment for segment, _ in self._lowered.values()]
+
+    def plan(self, entry: Entry, label: str, shapes: Mapping[str, Shape]) -> FunctionPlan:
+        analysis = analyse(
+            entry.flat, entry.values, shapes, self._folder, trust_shapes=self._trust_shapes
+        )
+        graph = analysis.graph
+        refusals = {**lowering.refusals(graph), **analysis.pinned}
+        bodies = {}
+        for node in graph.nodes.values():
+            if node.op in self._policy.denied_ops:
+                refusals[node.name] = "its op is in TF_TRT_OP_DENYLIST"
+            elif node.op in control_flow.KINDS:
+                bodies[node.name] = self._bodies(analysis, node.name, entry.signature, label)
+                refusals[node.name] = "control flow runs in TensorFlow; its bodies are converted"
+        placements, reasons = self._place(graph, refusals)
+        return FunctionPlan(
+            entry.name,
+            label,
+            entry.signature,
+            entry.inputs,
+            analysis,
+            refusals,
+            self._policy.minimum_segment_size,
+            placements,
+            reasons,
+            bodies,
+        )
+
+    def _bodies(
+        self, analysis: Analysis, node: str, signature: str, label: str
+    ) -> tuple[FunctionPlan, ...]:
+        op, graph = analysis.flat.ops[node], analysis.graph
+        flats = {name: self._library.inlined(name) for name in control_flow.body_names(op)}
+        if any(map(xla.needs_xla, flats.values())):
+            return ()
+        if xla.is_compiled(op.attr):
+            flats = {name: xla.marked(flat) for name, flat in flats.items()}
+        plans = []
+        for index, name in enumerate(control_flow.body_names(op)):
+            fixed = control_flow.fixed_args(op, flats[name])
+            values = {arg: graph.constants[r] for arg, r in fixed.items() if r in graph.constants}
+            shapes = {
+                arg: spec.shape
+                for arg, spec in zip(fixed, map(graph.spec, fixed.values()), strict=True)
+                if spec.shape is not None
+                and spec.dtype not in ("resource", "variant")
+                and flats[name].spec(Ref(arg)).shape is None
+            }
+            part = "body" if control_flow.is_loop(op) else f"branch {index}"
+            body = Entry(name, signature, flats[name], values, {})
+            plans.append(self.plan(body, f"{label} > {node} > {part}", shapes))
+        return tuple(plans)
+
+    def _place(
+        self, graph: Graph, refusals: dict[str, str]
+    ) -> tuple[tuple[Placement, ...], Mapping[str, str]]:
+        """Some nodes turn out unfit only in their region. Those go, and the rest is cut anew."""
+        while True:
+            parts = partition(
+                graph,
+                refusals,
+                minimum_size=self._policy.minimum_segment_size,
+                most_regions=self._policy.most_engines,
+            )
+            placements = []
+            refused: dict[str, str] = {}
+            for region in parts.regions:
+                try:
+                    placements.append(self._placement(graph, region))
+                except lowering.Refused as refusal:
+                    inside = {k: v for k, v in refusal.reasons.items() if k in region.nodes}
+                    refused |= inside or dict.fromkeys(region.nodes, str(refusal))
+            if not refused:
+                return tuple(placements), parts.reasons
+            refusals |= refused
+
+    def _placement(self, graph: Graph, region: Region) -> Placement:
+        content = self._content(graph, region)
+        if content not in self._lowered:
+            if not region.outputs:
+                raise lowering.Refused(dict.fromkeys(region.nodes, "nothing reads its segment"))
+            lowered = lowering.lower(graph, region)
+            if not lowered.inputs:
+                raise lowering.Refused(dict.fromkeys(region.nodes, "its segment reads no input"))
+            segment = Segment(
+                name=f"TRTEngineOp_{len(self._lowered):03d}_{content[:8]}",
+                inputs=tuple(binding for _, binding in lowered.inputs),
+                outputs=lowered.outputs,
+                forms=precision.float_forms(lowered.model),
+                needs_int64=lowered.needs_int64,
+                fallback_weights=tuple(fallback_weights(graph, region).values()),
+                options=self._policy.options,
+            )
+            place = {ref: index for index, ref in enumerate(region.inputs)}
+            self._lowered[content] = segment, [place[ref] for ref, _ in lowered.inputs]
+        segment, places = self._lowered[content]
+        refs = tuple(region.inputs[place] for place in places)
+        tensors = sum(not binding.is_shape for binding in segment.inputs)
+        return Placement(segment.name, region, refs[:tensors], refs[tensors:])
+
+    def _content(self, graph: Graph, region: Region) -> str:
+        """A hash of what the region computes, whatever its nodes are called."""
+        labels: dict[Ref, object] = {ref: ("input", i) for i, ref in enumerate(region.inputs)}
+        for index, ref in enumerate(constants_of(graph, region)):
+            labels[ref] = (index, self._digest(graph.constants[ref]))
+        parts: list[object] = [self._policy.precision, [graph.spec(ref) for ref in region.inputs]]
+        for index, name in enumerate(region.nodes):
+            node = graph.nodes[name]
+            attrs = {
+                key: self._digest(value) if isinstance(value, np.ndarray) else value
+                for key, value in node.attrs.items()
+            }
+            parts.append((node.op, attrs, node.outputs, [labels[ref] for ref in node.inputs]))
+            labels |= {Ref(name, port): (index, port) for port in range(len(node.outputs))}
+        parts.append([labels[ref] for ref in region.outputs])
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def _digest(self, value: np.ndarray) -> str:
+        if id(value) not in self._digests:
+            data = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+            digest = hashlib.sha256(data.data).hexdigest()
+            self._digests[id(value)] = value, f"{value.dtype}{value.shape}{digest}"
+        return self._digests[id(value)][1]

@@ -1,0 +1,338 @@
+"""TensorRT and TensorRT-RTX through NVIDIA's Python bindings. ops/tensorrt/ is its C++ twin."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import os
+import sys
+import threading
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from tftrt_ext.runtime.backends import weak_typing
+from tftrt_ext.runtime.backends.interface import (
+    BackendError,
+    Received,
+    Spec,
+    Tensor,
+    items,
+    keep_forever,
+    view,
+)
+
+_ONNX_TYPES = {
+    "FLOAT": ir.DataType.FLOAT,
+    "HALF": ir.DataType.FLOAT16,
+    "BF16": ir.DataType.BFLOAT16,
+    "FP8": ir.DataType.FLOAT8E4M3FN,
+    "INT8": ir.DataType.INT8,
+    "UINT8": ir.DataType.UINT8,
+    "INT32": ir.DataType.INT32,
+    "INT64": ir.DataType.INT64,
+    "BOOL": ir.DataType.BOOL,
+}
+_MISMATCH = "the inputs' shapes do not go together"
+
+
+class _Errors(threading.local):
+    """What TensorRT has logged on this thread. It has one logger for the whole process."""
+
+    def __init__(self) -> None:
+        self.messages: list[str] = []
+
+    def clear(self) -> None:
+        self.messages.clear()
+
+    def require(self, result: Any, what: str) -> Any:
+        if result is None or result is False:
+            raise BackendError("; ".join([what, *self.messages]))
+        return result
+
+
+_errors = _Errors()
+
+
+def _logger(trt: Any) -> Any:
+    verbose = os.environ.get("TFTRT_EXT_TENSORRT_LOG", "").lower() in ("1", "true", "yes", "on")
+    error, info = int(trt.ILogger.Severity.ERROR), int(trt.ILogger.Severity.INFO)
+
+    class Logger(trt.ILogger):
+        def log(self, severity: Any, message: str) -> None:
+            if verbose and int(severity) <= info:
+                print("tftrt_ext: TensorRT:", message, file=sys.stderr)
+            # TensorRT 8.6 reports that it cannot reuse a part of the timing cache, and builds on.
+            is_noise = "myelinCache.h" in message or "timing cache will not" in message
+            if int(severity) <= error and not is_noise and len(_errors.messages) < 16:
+                _errors.messages.append(message)
+
+    return Logger()
+
+
+def _allocator(trt: Any, spec: Spec) -> Any:
+    """Takes memory from TensorFlow's pool, which as a rule holds nearly all that the GPU has."""
+    device = spec.device
+    # A function that is read from the structure would point into it, and the structure goes.
+    allocate, deallocate = (
+        type(function)(ctypes.cast(function, ctypes.c_void_p).value)
+        for function in (spec.allocate, spec.deallocate)
+    )
+    base: Any = getattr(trt, "IGpuAsyncAllocator", trt.IGpuAllocator)
+
+    class Allocator(base):
+        def allocate(self, size: int, *_: Any) -> int:
+            return allocate(device, size) or 0
+
+        def deallocate(self, memory: int, stream: int = 0) -> bool:
+            deallocate(device, memory, stream)
+            return True
+
+        def reallocate(self, *_: Any) -> int:
+            # 0 declines. Left out, it is remembered as missing under the address of its name,
+            # which the bindings then reuse for the names of the other methods.
+            return 0
+
+        allocate_async = allocate
+        deallocate_async = free = deallocate
+
+    return Allocator()
+
+
+class TensorRt:
+    on_gpu = True
+    runs_to_learn_shapes = False
+
+    def __init__(self, name: str) -> None:
+        self.trt = trt = importlib.import_module(name.replace("-", "_"))
+        self.name = name
+        self.version: str = trt.__version__
+        self.portable_plans = name == "tensorrt-rtx"
+        number = tuple(int(part) for part in self.version.split(".")[:2])
+        if not self.portable_plans and number < (8, 6):
+            raise BackendError(f"TensorRT {self.version} is too old. Install 8.6 or later")
+        self.strongly_typed = self.has_int64 = self.portable_plans or number >= (10, 0)
+        self._logger = _logger(trt)
+        self._idle_builders: dict[int | None, list[Any]] = {}
+        self._runtimes: dict[tuple[int, int], Any] = {}
+        # Creating or destroying a builder or a runtime holds the GIL while it waits for a lock in
+        # TensorRT, whose owner may need the GIL to log. So they are made one at a time, and kept.
+        self._creation_lock = threading.Lock()
+        self._timings_lock = threading.Lock()
+
+    def _create(self, kind: Any, spec: Spec) -> Any:
+        created = kind(self._logger)
+        keep_forever(created)
+        if spec.device:
+            created.gpu_allocator = allocator = _allocator(self.trt, spec)
+            keep_forever(allocator)
+        return created
+
+    def build(self, spec: Spec) -> Any:
+        _errors.clear()
+        with self._creation_lock:
+            idle = self._idle_builders.setdefault(spec.device, [])
+            builder = idle.pop() if idle else self._create(self.trt.Builder, spec)
+        try:
+            return self._build(builder, spec)
+        finally:
+            idle.append(builder)
+
+    def _build(self, builder: Any, spec: Spec) -> Any:
+        trt = self.trt
+        typing = "STRONGLY_TYPED" if self.strongly_typed else "EXPLICIT_BATCH"
+        network = builder.create_network(
+            1 << int(getattr(trt.NetworkDefinitionCreationFlag, typing))
+        )
+        parser = trt.OnnxParser(network, self._logger)  # It owns weights until the build ends.
+        _parse(parser, spec)
+
+        config = builder.create_builder_config()
+        self._configure(config, spec)
+        if not self.strongly_typed:
+            nodes = {name.decode() for name in items(spec.float32_nodes, spec.float32_node_count)}
+            weak_typing.configure(trt, network, config, spec.precision.decode(), nodes)
+        if network.num_inputs:
+            profile = builder.create_optimization_profile()
+            _fill_profile(profile, network, spec)
+            _errors.require(config.add_optimization_profile(profile) >= 0, "the profile is invalid")
+        # TensorRT-RTX times nothing: it chooses its kernels when a plan is loaded.
+        stored = _read_timings(spec)
+        timings = None if self.portable_plans else _use_timings(config, stored)
+
+        plan = builder.build_serialized_network(network, config)
+        _errors.require(plan, "TensorRT cannot build the engine")
+        if timings is not None:
+            with self._timings_lock:
+                _write_timings(timings, stored, config, spec)
+        return plan
+
+    def _configure(self, config: Any, spec: Spec) -> None:
+        trt = self.trt
+        config.clear_flag(trt.BuilderFlag.TF32)  # It has the 10-bit mantissa of FP16.
+        config.builder_optimization_level = spec.optimization_level
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+        if spec.workspace_bytes:
+            config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, spec.workspace_bytes)
+        if spec.hardware_compatible and not self.portable_plans:
+            config.hardware_compatibility_level = trt.HardwareCompatibilityLevel.AMPERE_PLUS
+        if spec.version_compatible and not self.portable_plans:
+            config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
+
+    def load(self, spec: Spec, plan: np.ndarray) -> _Engine:
+        trt = self.trt
+        _errors.clear()
+        key = spec.device, spec.version_compatible
+        with self._creation_lock:
+            if key not in self._runtimes:
+                self._runtimes[key] = self._create(trt.Runtime, spec)
+                # A version-compatible plan carries the runtime that it was built with.
+                self._runtimes[key].engine_host_code_allowed = bool(spec.version_compatible)
+        runtime = self._runtimes[key]
+        engine = _errors.require(
+            runtime.deserialize_cuda_engine(plan), "TensorRT cannot load the plan"
+        )
+        names = {engine.get_tensor_name(index) for index in range(engine.num_io_tensors)}
+        for tensor in items(spec.inputs, spec.input_count) + items(spec.outputs, spec.output_count):
+            name = tensor.name
+            found = name in names and len(engine.get_tensor_shape(name)) == tensor.rank
+            _errors.require(found, f"the engine has no {name} of rank {tensor.rank}")
+            tensor.dtype = _ONNX_TYPES[engine.get_tensor_dtype(name).name].value
+            tensor.on_host = engine.get_tensor_location(name) == trt.TensorLocation.HOST
+        return _Engine(self, engine, spec.stream)
+
+
+def _parse(parser: Any, spec: Spec) -> None:
+    model, path = view(spec.model, spec.model_size), spec.model_path.decode()
+    # Later parsers read weights where they are. Earlier ones open the bundle as external data.
+    if hasattr(parser, "load_initializer"):
+        parsed = (
+            parser.load_model_proto(model, path)
+            and all(
+                parser.load_initializer(weight.name, weight.data, weight.array().nbytes)
+                for weight in items(spec.weights, spec.weight_count)
+            )
+            and parser.parse_model_proto()
+        )
+    else:
+        parsed = parser.parse(model, path)
+    errors = [str(parser.get_error(index)) for index in range(parser.num_errors)]
+    _errors.require(parsed, "; ".join(["TensorRT cannot parse the graph", *errors]))
+
+
+def _fill_profile(profile: Any, network: Any, spec: Spec) -> None:
+    positions = {spec.inputs[at].name: at for at in range(spec.input_count)}
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        name = tensor.name
+        at = _errors.require(positions.get(name), f"the segment has no input {name}")
+        given, limits = spec.inputs[at], spec.ranges[at]
+        bounds = [items(bound, limits.count) for bound in (limits.min, limits.opt, limits.max)]
+        if tensor.is_shape_tensor:
+            problem = f"the values of {name} decide a shape, but it is no shape input"
+            _errors.require(bool(given.is_shape), problem)
+            profile.set_shape_input(name, *bounds)
+        elif not given.is_shape and given.rank:
+            profile.set_shape(name, *bounds)
+
+
+def _read_timings(spec: Spec) -> bytes:
+    received = Received()
+    spec.read_timings(spec.timings, received)
+    return received.data
+
+
+def _use_timings(config: Any, stored: bytes) -> Any:
+    timings = config.create_timing_cache(stored)
+    if timings is None or not config.set_timing_cache(timings, False):  # They are another GPU's.
+        timings = config.create_timing_cache(b"")
+        config.set_timing_cache(timings, False)
+        _errors.clear()
+    return timings
+
+
+def _write_timings(timings: Any, started_from: bytes, config: Any, spec: Spec) -> None:
+    """Other builds may have stored theirs in the meantime."""
+    stored = _read_timings(spec)
+    if stored != started_from and (latest := config.create_timing_cache(stored)) is not None:
+        timings.combine(latest, False)
+    data = np.frombuffer(timings.serialize(), np.uint8)
+    spec.write_timings(spec.timings, data.ctypes.data, data.size)
+
+
+class _Engine:
+    def __init__(self, backend: TensorRt, engine: Any, stream: int) -> None:
+        self.backend = backend
+        self.engine = engine
+        self._stream = stream
+        self._lock = threading.Lock()
+
+    def create_context(self) -> _Context:
+        trt = self.backend.trt
+        _errors.clear()
+        with self._lock:
+            if self.backend.strongly_typed:
+                strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+                context = self.engine.create_execution_context(strategy)
+            else:
+                context = self.engine.create_execution_context_without_device_memory()
+            _errors.require(context, "TensorRT cannot create an execution context")
+            if context.active_optimization_profile != 0:
+                context.set_optimization_profile_async(0, self._stream)
+        # Plans keep their layers' details for the inspector, but a request should not format them.
+        context.nvtx_verbosity = trt.ProfilingVerbosity.NONE
+        return _Context(self, context)
+
+    def inspect(self) -> str:
+        inspector = self.engine.create_engine_inspector()
+        return inspector.get_engine_information(self.backend.trt.LayerInformationFormat.JSON)
+
+
+class _Context:
+    """C++ releases an engine's contexts before the engine."""
+
+    def __init__(self, engine: _Engine, context: Any) -> None:
+        self._context = context
+        # Only strongly typed versions can say how much less the present shapes need.
+        self._fixed_scratch = (
+            None if engine.backend.strongly_typed else engine.engine.device_memory_size
+        )
+        self._takes_size = hasattr(context, "set_device_memory")
+
+    def _bind(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            bound = self._context.set_tensor_address(tensor.name, tensor.data)
+            _errors.require(bound, "TensorRT refused a tensor's address")
+
+    def reshape(self, inputs: list[Tensor], outputs: list[Tensor]) -> int:
+        context = self._context
+        _errors.clear()
+        for tensor in inputs:
+            if not tensor.is_shape and tensor.rank:
+                shaped = context.set_input_shape(tensor.name, tensor.shape)
+                _errors.require(shaped, f"TensorRT refused {tensor.name}")
+        self._bind(inputs)
+        # In 8.6, infer_shapes() crashes where it should raise. Asking for a shape infers them too.
+        if self._fixed_scratch is None:
+            try:
+                context.infer_shapes()
+            except RuntimeError:
+                _errors.require(False, _MISMATCH)
+        shapes = [context.get_tensor_shape(tensor.name) for tensor in outputs]
+        _errors.require(not _errors.messages, _MISMATCH)
+        for tensor, shape in zip(outputs, shapes, strict=True):
+            tensor.set_shape(shape)
+        if self._fixed_scratch is None:
+            return context.update_device_memory_size_for_shapes()
+        return self._fixed_scratch
+
+    def enqueue(
+        self, inputs: list[Tensor], outputs: list[Tensor], scratch: int, size: int, stream: int
+    ) -> None:
+        _errors.clear()
+        self._bind(inputs + outputs)
+        if self._takes_size:
+            self._context.set_device_memory(scratch, size)
+        else:
+            self._context.device_memory = scratch
+        _errors.require(self._context.execute_async_v3(stream), "TensorRT cannot run the engine")

@@ -1,0 +1,94 @@
+"""A converted model on disk: what it stores, and new plans for it."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from tftrt_ext import bundle, report, runtime
+from tftrt_ext.errors import InputError, StateError
+from tftrt_ext.export import engines, writing
+from tftrt_ext.savedmodel import locate, op_names, output
+from tftrt_ext.savedmodel.tf_internals import SavedModel
+
+
+def stored_bundles(model: Path) -> list[bundle.Bundle]:
+    """One, unless converted models were saved together inside another."""
+    listed = (
+        a.filename for graph in locate.read_proto(model).meta_graphs for a in graph.asset_file_def
+    )
+    names = sorted({name for name in listed if op_names.is_bundle(name)})
+    return [bundle.read(model / "assets" / name) for name in names]
+
+
+def require_bundles(model: Path) -> list[bundle.Bundle]:
+    if not (bundles := stored_bundles(model)):
+        raise InputError(
+            f"{model} has no engine nodes. Make some with: tftrt-ext convert {model} DST"
+        )
+    return bundles
+
+
+def stored_report(model: Path) -> report.Report:
+    """The saved report, with its engines described afresh from the bundle."""
+    described = report.read(model) or {"version": 1, "model": model.name, "engines": []}
+    earlier = {engine["name"]: engine for engine in described["engines"]}
+    described["engines"] = [
+        earlier.get(segment.name, {}) | report.describe_engine(segment)
+        for stored in stored_bundles(model)
+        for segment in stored.segments
+    ]
+    return described
+
+
+def rebuild(
+    model: Path,
+    backend: str | None = None,
+    optimization_level: int | None = None,
+    timing_cache: str | os.PathLike[str] | None = None,
+) -> report.Report:
+    """Replace the model, atomically, by one whose plans were built here."""
+    bundles = require_bundles(model)
+    if (engines.check_backend(backend) or runtime.default_backend()) is None:
+        raise StateError("There is a GPU but no TensorRT. Install it with: pip install tensorrt")
+    if not any(segment.profiles for stored in bundles for segment in stored.segments):
+        raise InputError(
+            f"{model} has no profiles to build plans for. Convert it with data or shapes."
+        )
+    proto = locate.read_proto(model)
+    replaced = (*locate.PROTO_FILES, output.FINGERPRINT, *(stored.path.name for stored in bundles))
+    with output.atomic_folder(model) as folder:
+        shutil.copytree(model, folder, ignore=lambda *_: replaced, dirs_exist_ok=True)
+        for old in bundles:
+            level = {} if optimization_level is None else {"optimization_level": optimization_level}
+            segments = [
+                dataclasses.replace(s, plans=(), options=dataclasses.replace(s.options, **level))  # type: ignore[arg-type]
+                for s in old.segments
+            ]
+            segments = engines.with_plans(segments, backend=backend, timing_cache=timing_cache)
+            if errors := [e for segment in segments for e in segment.notes.get("build_errors", ())]:
+                raise InputError(f"{model} is unchanged, since {errors[0]}")
+            new = writing.write_bundle(segments, folder)
+            assert new is not None
+            keys = {old.keys[name]: key for name, key in new.keys.items()}
+            _rename(proto, {old.digest: new.digest, old.path.name: new.path.name, **keys})
+        output.write_graph(proto, folder)
+        # What was measured, was measured on the old plans.
+        described = stored_report(folder) | {"accuracy": None, "speed": None}
+        report.write(described, folder)
+    return described
+
+
+def _rename(proto: SavedModel, names: Mapping[str, str]) -> None:
+    for meta_graph in proto.meta_graphs:
+        for asset in meta_graph.asset_file_def:
+            asset.filename = names.get(asset.filename, asset.filename)
+        graph = meta_graph.graph_def
+        for nodes in (graph.node, *(function.node_def for function in graph.library.function)):
+            for node in nodes:
+                if key := op_names.BUNDLE_ATTRS.get(node.op):
+                    old = node.attr[key].s.decode()
+                    node.attr[key].s = names.get(old, old).encode()
