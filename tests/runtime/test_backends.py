@@ -1,11 +1,14 @@
 """Choosing a backend, ONNX Runtime's arithmetic, TensorRT-RTX's builder, the log, and exit."""
 
+import os
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from tests.runtime import support
 from tests.runtime.support import WEIGHTS, batches, counts, dense, rows
+from tests.support import run_python
 from tftrt_ext import runtime
 from tftrt_ext.core.profiles import Profile
 from tftrt_ext.errors import InputError, StateError
@@ -115,3 +118,11 @@ def test_each_thing_is_logged_once_and_a_busy_process_exits(tmp_path):
     for words in "is for tensorrt 8.6.0 sm_61", "stays in FP32", "(no_profile)", "(empty_input)":
         assert log.count(words) == 1, log
     assert "[7,32] (no_profile)" in log
+
+
+def test_the_builder_gets_no_buffer_that_needs_the_gil():
+    """The debugging allocator aborts where Python allocates without the GIL."""
+    pytest.importorskip("tensorrt_rtx")
+    test = f"{__file__}::test_tensorrt_rtx_takes_shape_inputs_and_weights_from_either_place"
+    done = run_python("-m", "pytest", test, env=os.environ | {"PYTHONMALLOC": "debug"})
+    assert "1 passed" in done.stdout

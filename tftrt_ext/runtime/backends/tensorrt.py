@@ -191,7 +191,7 @@ class TensorRt:
                 self._runtimes[key].engine_host_code_allowed = bool(spec.version_compatible)
         runtime = self._runtimes[key]
         engine = _errors.require(
-            runtime.deserialize_cuda_engine(plan), "TensorRT cannot load the plan"
+            runtime.deserialize_cuda_engine(_lent(plan)), "TensorRT cannot load the plan"
         )
         names = {engine.get_tensor_name(index) for index in range(engine.num_io_tensors)}
         for tensor in items(spec.inputs, spec.input_count) + items(spec.outputs, spec.output_count):
@@ -203,8 +203,14 @@ class TensorRt:
         return _Engine(self, engine, spec.stream)
 
 
+def _lent(data: Any) -> memoryview:
+    """Some of the bindings ask for a buffer after they let go of the GIL. An array would then
+    allocate, which crashes Python 3.12. A view of its own has nothing left to do."""
+    return memoryview(data)
+
+
 def _parse(parser: Any, spec: Spec) -> None:
-    model, path = view(spec.model, spec.model_size), spec.model_path.decode()
+    model, path = _lent(view(spec.model, spec.model_size)), spec.model_path.decode()
     # Later parsers read weights where they are. Earlier ones open the bundle as external data.
     if hasattr(parser, "load_initializer"):
         parsed = (
@@ -243,9 +249,9 @@ def _read_timings(spec: Spec) -> bytes:
 
 
 def _use_timings(config: Any, stored: bytes) -> Any:
-    timings = config.create_timing_cache(stored)
+    timings = config.create_timing_cache(_lent(stored))
     if timings is None or not config.set_timing_cache(timings, False):  # They are another GPU's.
-        timings = config.create_timing_cache(b"")
+        timings = config.create_timing_cache(_lent(b""))
         config.set_timing_cache(timings, False)
         _errors.clear()
     return timings
@@ -254,7 +260,8 @@ def _use_timings(config: Any, stored: bytes) -> Any:
 def _write_timings(timings: Any, started_from: bytes, config: Any, spec: Spec) -> None:
     """Other builds may have stored theirs in the meantime."""
     stored = _read_timings(spec)
-    if stored != started_from and (latest := config.create_timing_cache(stored)) is not None:
+    latest = None if stored == started_from else config.create_timing_cache(_lent(stored))
+    if latest is not None:
         timings.combine(latest, False)
     data = np.frombuffer(timings.serialize(), np.uint8)
     spec.write_timings(spec.timings, data.ctypes.data, data.size)
