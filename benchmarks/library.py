@@ -1,0 +1,294 @@
+"""Models as their libraries write them, with seeded weights, so that they build offline.
+
+`hf_` is Hugging Face's transformers, `hub_` is keras-hub, and the rest is keras.applications.
+Libraries are imported when a model is built, so that making requests needs only NumPy.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Batch = dict[str, np.ndarray]
+
+_HEAD = 64
+"""The size of a head at every width, since TensorRT fuses attention only for some sizes."""
+_MELS = 80
+
+
+@dataclass(frozen=True)
+class Size:
+    """The defaults are those of BERT-base and ViT-B/16. A convolutional model has only a side."""
+
+    layers: int = 12
+    heads: int = 12
+    vocabulary: int = 30522
+    side: int = 224
+    frames: int = 3000
+
+    @property
+    def width(self) -> int:
+        return _HEAD * self.heads
+
+
+FULL = Size()
+TINY = Size(layers=1, heads=2, vocabulary=300, side=48, frames=40)
+
+
+@dataclass(frozen=True)
+class Network:
+    model: Any
+    specs: dict[str, tuple[tuple[int | None, ...], str]]
+    forward: Callable[[Any, dict], tuple[Any, Any]]
+    """Gives the last hidden states, and one vector for each example."""
+
+    def function(self, *, states: bool = False) -> Any:
+        """A concrete function with the one FP32 result `output`: the vectors, or the states."""
+        import tensorflow as tf
+
+        @tf.function(autograph=False)
+        def serve(**inputs):
+            return {"output": tf.cast(self.forward(self.model, inputs)[not states], tf.float32)}
+
+        specs = {name: tf.TensorSpec(*spec, name) for name, spec in self.specs.items()}
+        return serve.get_concrete_function(**specs)
+
+    def save(self, path: str | Path, *, states: bool = False) -> None:
+        import tensorflow as tf
+
+        module = tf.Module()
+        module.serve = self.function(states=states)
+        # Keras 3 wraps TensorFlow's variables.
+        module.held = [v if isinstance(v, tf.Variable) else v.value for v in self.model.variables]
+        tf.saved_model.save(module, str(path), signatures=module.serve)
+
+
+def build(name: str, size: Size = FULL, *, half: bool = False) -> Network:
+    """One of NAMES. With `half`, the same weights under the policy `mixed_float16`."""
+    import tensorflow as tf
+
+    keras = importlib.import_module("tf_keras" if name.startswith("hf_") else "keras")
+    _, make, forward = _MODELS[name]
+    keras.utils.set_random_seed(0)
+    keras.mixed_precision.set_global_policy("mixed_float16" if half else "float32")
+    try:
+        with tf.device("CPU:0"):  # A GPU would draw other numbers.
+            model = make(size)
+            if name.startswith("hf_"):
+                model.build_in_name_scope()
+            if name != "hub_vit":  # Its biases start at 1e-6, which FP16 can barely hold.
+                _move_biases(model)
+    finally:
+        keras.mixed_precision.set_global_policy("float32")
+    return Network(model, specs(name, size), forward)
+
+
+def specs(name: str, size: Size = FULL) -> dict[str, tuple[tuple[int | None, ...], str]]:
+    """Each input's shape and type. The batch is free, and so is every length of text."""
+    text = (None, None), "int32"
+    known = {
+        "images": ((None, size.side, size.side, 3), "float32"),
+        "audio": ((None, _MELS, size.frames), "float32"),
+    }
+    return {key: known.get(key, text) for key in _MODELS[name][0]}
+
+
+def request(name: str, size: Size, count: int, length: int = 0, *, seed: int = 0) -> Batch:
+    """`count` random examples. Each text fills from half of `length` to all of it."""
+    random, batch = np.random.default_rng([seed, count, length]), {}
+    for key, (shape, dtype) in specs(name, size).items():
+        if dtype == "float32":
+            batch[key] = random.standard_normal((count, *shape[1:]), dtype)
+        elif key == "mask":
+            filled = random.integers((length + 1) // 2, length + 1, (count, 1))
+            batch[key] = (np.arange(length) < filled).astype(dtype)
+        else:
+            # Cross attention is not square, and the lowest ids are special tokens.
+            tokens = length // 2 + 1 if key == "decoder_ids" else length
+            batch[key] = random.integers(3, size.vocabulary, (count, tokens), dtype)
+    return batch
+
+
+def _move_biases(model: Any) -> None:
+    """Trained biases are not zero, and adding zero costs nothing once it is folded."""
+    random = np.random.default_rng(1)
+    for variable in model.variables:
+        if variable.name.split("/")[-1].split(":")[0] in ("bias", "beta"):
+            noise = random.normal(0, 0.02, tuple(variable.shape)).astype("float32")
+            variable.assign(variable.numpy() + noise)
+
+
+def _normal(shape: tuple[int, ...]) -> np.ndarray:
+    return np.random.default_rng(2).standard_normal(shape, "float32")
+
+
+def _hf(family: str, model: str, size: Size, **settings: Any) -> Any:
+    """From the family's own modules, which need no PyTorch and no check of what is installed."""
+    package = f"transformers.models.{family.lower()}"
+    configs = importlib.import_module(f"{package}.configuration_{family.lower()}")
+    models = importlib.import_module(f"{package}.modeling_tf_{family.lower()}")
+    config = getattr(configs, f"{family}Config")(vocab_size=size.vocabulary, **settings)
+    return getattr(models, model)(config)
+
+
+def _hf_usual(family: str, size: Size, **settings: Any) -> Any:
+    return _hf(
+        family,
+        f"TF{family}Model",
+        size,
+        num_hidden_layers=size.layers,
+        num_attention_heads=size.heads,
+        hidden_size=size.width,
+        # The usual 0.02 at the usual width. It would leave a narrow model's attention uniform.
+        initializer_range=0.02 * (FULL.width / size.width) ** 0.5,
+        **settings,
+    )
+
+
+def _hf_encoder(family: str) -> Callable[[Size], Any]:
+    return lambda size: _hf_usual(family, size, intermediate_size=4 * size.width)
+
+
+def _hf_distilbert(size: Size) -> Any:
+    return _hf_usual("DistilBert", size, hidden_dim=4 * size.width)
+
+
+def _hf_gpt2(size: Size) -> Any:
+    return _hf_usual("GPT2", size, use_cache=False)
+
+
+def _hf_vit(size: Size) -> Any:
+    return _hf_usual("ViT", size, intermediate_size=4 * size.width, image_size=size.side)
+
+
+def _hf_t5(size: Size) -> Any:
+    settings = {"d_model": size.width, "d_kv": _HEAD, "d_ff": 4 * size.width, "use_cache": False}
+    model = _hf("T5", "TFT5Model", size, num_layers=size.layers, num_heads=size.heads, **settings)
+    # Its own makes every token nearly the same vector.
+    model.shared.embeddings_initializer = lambda shape, dtype: _normal(shape)
+    return model
+
+
+def _hf_whisper(size: Size) -> Any:
+    each = {"layers": size.layers, "attention_heads": size.heads, "ffn_dim": 4 * size.width}
+    settings = {f"{part}_{key}": each[key] for part in ("encoder", "decoder") for key in each}
+    settings |= {"num_mel_bins": _MELS, "max_source_positions": size.frames // 2}
+    settings |= {"d_model": size.width, "pad_token_id": 0, "use_cache": False}
+    return _hf("Whisper", "TFWhisperModel", size, **settings)
+
+
+def _hub(backbone: str, size: Size, **settings: Any) -> Any:
+    import keras_hub
+
+    return getattr(keras_hub.models, backbone)(
+        num_layers=size.layers, hidden_dim=size.width, **settings
+    )
+
+
+def _hub_text(backbone: str) -> Callable[[Size], Any]:
+    return lambda size: _hub(backbone, size, num_heads=size.heads, **_hub_words(size))
+
+
+def _hub_words(size: Size) -> dict[str, int]:
+    return {"vocabulary_size": size.vocabulary, "intermediate_dim": 4 * size.width}
+
+
+def _hub_llama(size: Size) -> Any:
+    """Twice as wide where that is needed to have more than one group of heads."""
+    size = Size(size.layers, max(size.heads, 4), size.vocabulary)
+    heads = {"num_query_heads": size.heads, "num_key_value_heads": size.heads // 2}
+    return _hub("LlamaBackbone", size, **heads, **_hub_words(size))
+
+
+def _hub_vit(size: Size) -> Any:
+    image = {"image_shape": (size.side, size.side, 3), "patch_size": 16}
+    return _hub("ViTBackbone", size, num_heads=size.heads, mlp_dim=4 * size.width, **image)
+
+
+def _application(architecture: str) -> Callable[[Size], Any]:
+    def make(size: Size) -> Any:
+        import keras
+
+        from benchmarks.models import randomize
+
+        model = getattr(keras.applications, architecture)(
+            input_shape=(size.side, size.side, 3), weights=None, classifier_activation=None
+        )
+        randomize(model)
+        for layer in model.layers:
+            if isinstance(
+                layer, keras.layers.DepthwiseConv2D
+            ):  # Or the input fades from the answer.
+                layer.kernel.assign(1.5 * layer.kernel)
+        return model
+
+    return make
+
+
+def _averaged(states: Any) -> tuple[Any, Any]:
+    """Every position counts, so that both a causal mask and a padding mask change the vector."""
+    import tensorflow as tf
+
+    return states, tf.reduce_mean(tf.cast(states, tf.float32), 1)
+
+
+def _first(states: Any) -> tuple[Any, Any]:
+    return states, states[:, 0]
+
+
+def _run_hf(model: Any, x: dict) -> Any:
+    return model(input_ids=x["ids"], attention_mask=x["mask"])
+
+
+def _run_t5(model: Any, x: dict) -> tuple[Any, Any]:
+    inputs = {"attention_mask": x["mask"], "decoder_input_ids": x["decoder_ids"]}
+    return _averaged(model(input_ids=x["ids"], **inputs)[0])
+
+
+def _run_whisper(model: Any, x: dict) -> tuple[Any, Any]:
+    inputs = {"decoder_input_ids": x["ids"], "decoder_attention_mask": x["mask"]}
+    return _averaged(model(input_features=x["audio"], **inputs)[0])
+
+
+def _run_hf_vit(model: Any, x: dict) -> tuple[Any, Any]:
+    import tensorflow as tf
+
+    return model(pixel_values=tf.transpose(x["images"], (0, 3, 1, 2)))[:2]
+
+
+def _run_hub_bert(model: Any, x: dict) -> tuple[Any, Any]:
+    found = model({"token_ids": x["ids"], "padding_mask": x["mask"], "segment_ids": 0 * x["ids"]})
+    return found["sequence_output"], found["pooled_output"]
+
+
+def _run_hub_decoder(model: Any, x: dict) -> tuple[Any, Any]:
+    return _averaged(model({"token_ids": x["ids"], "padding_mask": x["mask"]}))
+
+
+def _run_application(model: Any, x: dict) -> tuple[Any, Any]:
+    return (model(x["images"], training=False),) * 2
+
+
+_TEXT, _IMAGES = ("ids", "mask"), ("images",)
+_MODELS = {
+    "hf_bert": (_TEXT, _hf_encoder("Bert"), lambda m, x: _run_hf(m, x)[:2]),
+    "hf_roberta": (_TEXT, _hf_encoder("Roberta"), lambda m, x: _run_hf(m, x)[:2]),
+    "hf_distilbert": (_TEXT, _hf_distilbert, lambda m, x: _first(_run_hf(m, x)[0])),
+    "hf_gpt2": (_TEXT, _hf_gpt2, lambda m, x: _averaged(_run_hf(m, x)[0])),
+    "hf_t5": ((*_TEXT, "decoder_ids"), _hf_t5, _run_t5),
+    "hf_whisper": (("audio", *_TEXT), _hf_whisper, _run_whisper),
+    "hf_vit": (_IMAGES, _hf_vit, _run_hf_vit),
+    "hub_bert": (_TEXT, _hub_text("BertBackbone"), _run_hub_bert),
+    "hub_gpt2": (_TEXT, _hub_text("GPT2Backbone"), _run_hub_decoder),
+    "hub_llama": (_TEXT, _hub_llama, _run_hub_decoder),
+    "hub_vit": (_IMAGES, _hub_vit, lambda m, x: _first(m(x["images"]))),
+    "resnet50": (_IMAGES, _application("ResNet50"), _run_application),
+    "mobilenet_v2": (_IMAGES, _application("MobileNetV2"), _run_application),
+}
+NAMES = tuple(_MODELS)
+TRANSFORMERS = tuple(name for name in NAMES if name.startswith(("hf_", "hub_")))
