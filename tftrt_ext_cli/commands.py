@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tftrt_ext import TrtGraphConverterV2, report, runtime
+from tftrt_ext import report, runtime
+from tftrt_ext.converter import conversion_for
 from tftrt_ext.errors import InputError
 from tftrt_ext.export import writing
 from tftrt_ext.savedmodel import output
@@ -35,35 +36,35 @@ class Output:
 def convert(
     source: Path, to: Output, inputs: Inputs, options: Mapping[str, Any], html: Path | None
 ) -> report.Report:
-    converter = TrtGraphConverterV2(source, **options)
+    conversion = conversion_for(source, **options)
     output.check_destination(to.folder, source)
     if not to.force and to.folder.is_dir() and any(to.folder.iterdir()):
         raise InputError(f"{to.folder} exists. Pass --force to replace it.")
     _check_html(html)
-    signatures = converter._inputs()
+    signatures = conversion.inputs()
     made_up = inputs.make_up(signatures)
     data = inputs.no_larger_than(made_up).read(signatures)
     if not (data or made_up) and (to.warmup or options["never_slower"]):
         raise InputError("--warmup and --never-slower need requests. Pass --data or --shape.")
 
     console.note(f"Converting {source}")
-    converter.convert()
-    if not data and converter._needs_calibration():
+    conversion.convert()
+    if not data and conversion.needs_calibration():
         raise InputError(f"--precision {options['precision_mode']} needs real data: pass --data.")
     if data:
         console.note("Collecting shapes, calibrating and building engines")
-        converter.build(made_up or inputs.with_single_rows(data, signatures, options), data)
+        conversion.build(made_up or inputs.with_single_rows(data, signatures, options), data)
     elif made_up:
         console.note("Collecting shapes and building engines")
-        converter._build_on_made_up(made_up)
-    elif converter._has_cached_shapes():
+        conversion.build(made_up, made_up=True)
+    elif conversion.has_cached_shapes():
         console.note("Building engines for the shapes in the calibration cache")
-        converter.build()
+        conversion.build()
     else:
         console.note("note: with no --data or --shape, engines are built at run time, unverified")
 
     with output.atomic_folder(to.folder) as folder:
-        converter.save(folder, to.plans, warmup=to.warmup)
+        conversion.save(folder, plans=to.plans, warmup=to.warmup)
         described = report.read(folder) or {}
         can_run = options["backend"] in (None, runtime.default_backend())
         if to.measure and can_run and (data or made_up) and described["engines"]:
@@ -90,9 +91,14 @@ def inspect(
     _check_html(html)
     if stored_bundles(model):
         return stored_report(model)
-    converter = TrtGraphConverterV2(model, tags, keys, use_dynamic_shape=True)
-    converter.convert()
-    return converter._report()
+    conversion = conversion_for(
+        model,
+        input_saved_model_tags=tags,
+        input_saved_model_signature_key=keys,
+        use_dynamic_shape=True,
+    )
+    conversion.convert()
+    return conversion.describe()
 
 
 def verify(

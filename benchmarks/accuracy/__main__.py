@@ -76,8 +76,8 @@ def row(*cells: object) -> None:
 
 
 def quantized_share(segments: list[Segment]) -> str:
-    total = sum(segment.notes.get("multiply_adds", 0) for segment in segments)
-    part = sum(segment.notes.get("quantized_multiply_adds", 0) for segment in segments)
+    total = sum(segment.records.multiply_adds for segment in segments)
+    part = sum(segment.records.quantized_multiply_adds for segment in segments)
     return f"{part / total:.1%}" if total else ""
 
 
@@ -118,8 +118,8 @@ def measure(name: str, options: argparse.Namespace, scratch: Path) -> list[str]:
             actual, backend = answer.in_new_process(converted, test, scratch)
             share = quantized_share(segments)
             row(name, label, backend, len(segments), share, *figures(actual, expected), seconds)
-            if result := segments[0].notes.get("budget"):
-                shown = {key: value for key, value in result.items() if key != "sensitivity"}
+            if result := segments[0].records.budget:
+                shown = {key: value for key, value in vars(result).items() if key != "sensitivity"}
                 remarks.append(f"{name}, {label}: {shown}")
             if backend != "onnxruntime" and precision == "INT8":
                 on_cpu, _ = answer.in_new_process(converted, test, scratch, on_cpu=True)
@@ -161,7 +161,7 @@ def inspect(name: str, stored: bundle.Bundle, listing: Path | None) -> str:
             print(name, inspection.describe(layers), sep="\n", file=file)
     found = inspection.int8_convolutions(segment, layers)
     return (
-        f"{name}: calibrated on the {segment.notes.get('calibrated_on', 'cache')}; the engine has "
+        f"{name}: calibrated on the {segment.records.calibrated_on or 'cache'}; the engine has "
         f"{len(layers)} layers, and has {sum(found.values())} of {len(found)} convolutions in INT8."
     )
 

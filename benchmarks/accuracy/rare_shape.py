@@ -52,8 +52,8 @@ def main() -> None:
             converter.save(scratch / label)
             (file,) = (scratch / label / "assets").glob("*.tftrt")
             (segment,) = bundle.read(file).segments
-            if not all(layer["quantized"] for layer in segment.notes["layers"]):
-                raise SystemExit(f"Some layers stayed in float: {segment.notes['layers']}")
+            if not all(layer.quantized for layer in segment.records.layers):
+                raise SystemExit(f"Some layers stayed in float: {segment.records.layers}")
             actual, _ = answer.in_new_process(scratch / label, test, scratch)
             halves = zip(
                 ("common", "rare"), np.split(actual, 2), np.split(expected, 2), strict=True

@@ -12,8 +12,10 @@ from onnx.reference import ReferenceEvaluator
 
 from tftrt_ext import calibration
 from tftrt_ext.core.graph import TensorSpec
+from tftrt_ext.core.records import Origin, Records
 from tftrt_ext.core.segments import Binding, Form, Segment
 from tftrt_ext.data.sources import Data
+from tftrt_ext.measure.requests import Requests
 from tftrt_ext.runtime.backends import onnx_runtime
 
 
@@ -83,7 +85,7 @@ class Net:
             tuple(map(binding, model.graph.inputs)),
             tuple(map(binding, model.graph.outputs)),
             {"float": Form(model)},
-            notes={"origin": {"model": weights.hexdigest(), "places": [["serving_default"]]}},
+            records=Records(Origin(weights.hexdigest(), (("serving_default",),))),
         )
 
 
@@ -176,7 +178,7 @@ def calibrate(segment, source, precision="INT8", **options) -> Segment:
     signatures = {"serving_default": {"x": TensorSpec(binding.dtype, binding.shape)}}
     staged = Direct(segment)
     with Data(source, signatures) as data:
-        shapes = calibration.collect_shapes(staged, [segment], data)
+        shapes = Requests().collect(staged, [segment], data)
         return calibration.apply(staged, [segment], data, shapes, settings)[0]
 
 
@@ -191,7 +193,7 @@ def relative_error(actual, expected):
 
 
 def quantized(segment):
-    return [layer["name"] for layer in segment.notes["layers"] if layer["quantized"]]
+    return [layer.name for layer in segment.records.layers if layer.quantized]
 
 
 def scales(segment, form="weak"):

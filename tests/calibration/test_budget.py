@@ -41,27 +41,27 @@ def test_only_the_fragile_layers_move():
     x = batches(16, 16, 4, 4, seed=9)[0]
     assert distance(calibrate(fragile_chain(), DATA), x) > 0.1
     segment = calibrate(fragile_chain(), DATA, max_error=0.01)
-    result = segment.notes["budget"]
-    assert sorted(result["moved"]) == [["net", "layer2"], ["net", "layer4"]]
-    assert result["met"] and result["held_out"] and result["batches"] == 2
-    assert result["error"] <= 0.01 < result["initial_error"]
+    result = segment.records.budget
+    assert sorted(result.moved) == [("net", "layer2"), ("net", "layer4")]
+    assert result.met and result.held_out and result.batches == 2
+    assert result.error <= 0.01 < result.initial_error
     assert nets.quantized(segment) == ["layer0", "layer1", "layer3", "layer5"]
     assert distance(segment, x) < 0.01
 
 
 def test_a_budget_that_is_met_moves_nothing():
-    result = calibrate(nets.residual_net(), batches(2, 3, 8, 8), max_error=0.01).notes["budget"]
-    assert (result["moved"], result["trials"], result["met"]) == ([], 1, True)
+    result = calibrate(nets.residual_net(), batches(2, 3, 8, 8), max_error=0.01).records.budget
+    assert (result.moved, result.trials, result.met) == ((), 1, True)
 
 
 def test_smoothing_keeps_outlier_channels_in_8_bits():
     original, data = nets.attention_net(outlier=200), batches(4, 12, 64, count=8)
     x = batches(4, 12, 64, seed=9)[0]
     segment = calibrate(original, data, max_error=0.002)
-    choice = precision.Choice(tuple(nets.quantized(segment)), segment.notes["ranges"])
+    choice = precision.Choice(tuple(nets.quantized(segment)), segment.records.ranges)
     plain = precision.forms(original.forms["float"].model, "INT8", choice=choice)
     assert distance(dataclasses.replace(original, forms=plain), x) > 0.01
-    assert (segment.notes["smoothed"], segment.notes["budget"]["moved"]) == (["norm"], [])
+    assert (segment.records.smoothed, segment.records.budget.moved) == (("norm",), ())
     assert distance(segment, x) < 0.002
     strong = segment.forms["strong"].model
     onnx.checker.check_model(ir.to_proto(strong), full_check=True)
@@ -74,9 +74,9 @@ def test_the_users_metric_decides():
         return np.abs(original["output_0"] - converted["output_0"]).max()
 
     loose = calibrate(fragile_chain(), DATA, max_error=1e3, error_metric=largest_difference)
-    assert loose.notes["budget"]["moved"] == []
+    assert loose.records.budget.moved == ()
     exact = calibrate(fragile_chain(), DATA, max_error=0, error_metric=largest_difference)
-    assert (exact.precision, len(exact.notes["budget"]["moved"])) == ("FP16", 6)
+    assert (exact.precision, len(exact.records.budget.moved)) == ("FP16", 6)
     with pytest.raises(InputError, match="must return one number"):
         calibrate(fragile_chain(), DATA, max_error=1, error_metric=lambda a, b: None)
 
@@ -84,13 +84,13 @@ def test_the_users_metric_decides():
 def test_a_budget_that_cannot_be_met_is_said_so():
     with pytest.warns(TftrtWarning, match=r"max_error=0\.1 cannot be met.* 0\.5"):
         segment = calibrate(fragile_chain(), DATA, max_error=0.1, error_metric=lambda a, b: 0.5)
-    assert not segment.notes["budget"]["met"]
+    assert not segment.records.budget.met
 
 
 def test_one_batch_cannot_be_held_out():
     with pytest.warns(TftrtWarning, match="calibration may have seen"):
         segment = calibrate(fragile_chain(), DATA[:1], max_error=0.01)
-    assert not segment.notes["budget"]["held_out"]
+    assert not segment.records.budget.held_out
 
 
 def test_a_new_extreme_shape_is_never_held_out():
@@ -105,7 +105,7 @@ def test_the_cache_remembers_the_search():
     file = io.BytesIO()
     first = calibrate(fragile_chain(), DATA, max_error=0.01, cache=file)
     second = calibrate(fragile_chain(), None, max_error=0.01, cache=file)
-    assert second.notes["budget"] == first.notes["budget"]
+    assert second.records.budget == first.records.budget
     assert nets.quantized(second) == nets.quantized(first)
     other = calibration.Settings("INT8", max_error=0.02, cache=file)
     assert calibration.needs_data([fragile_chain()], other)

@@ -10,6 +10,7 @@ import tensorflow as tf
 from tests.calibration import nets
 from tests.calibration.nets import batches, calibrate, residual_net, scales
 from tftrt_ext import calibration
+from tftrt_ext.calibration import cache
 from tftrt_ext.errors import InputError, TftrtWarning
 
 DATA = batches(2, 3, 16, 16) + batches(1, 3, 8, 24, count=2)
@@ -37,27 +38,51 @@ def test_a_second_build_needs_no_data_and_gives_the_same_graphs(path):
 def test_the_cache_serves_any_algorithm(path):
     cached = calibrate(residual_net(), None, cache=path, algorithm="entropy")
     assert (
-        cached.notes["ranges"]
-        == calibrate(residual_net(), DATA, algorithm="entropy").notes["ranges"]
+        cached.records.ranges == calibrate(residual_net(), DATA, algorithm="entropy").records.ranges
     )
 
 
 @pytest.mark.parametrize("kind", [io.BytesIO, io.StringIO])
 def test_a_file_object_is_read_afresh_by_each_build(kind):
     file = kind()
-    expected = calibrate(residual_net(), DATA, cache=file).notes["ranges"]
+    expected = calibrate(residual_net(), DATA, cache=file).records.ranges
     for _ in range(2):
-        assert calibrate(residual_net(), None, cache=file).notes["ranges"] == expected
+        assert calibrate(residual_net(), None, cache=file).records.ranges == expected
     file.truncate(0)
     with pytest.raises(InputError, match="INT8 needs data"):
         calibrate(residual_net(), None, cache=file)
 
 
+def test_a_pipe_is_parsed_once_and_left_as_it_was(path, monkeypatch):
+    class Pipe:
+        __slots__ = ("read",)
+
+    pipe, parsed, parse = Pipe(), [], cache._parse
+    pipe.read = io.BytesIO(path.read_bytes()).read
+    monkeypatch.setattr(cache, "_parse", lambda document: parsed.append(1) or parse(document))
+    settings, segments = calibration.Settings("INT8", cache=pipe), [residual_net()]
+    assert not calibration.needs_data(segments, settings)
+    shapes = calibration.cached_shapes(segments, settings)
+    assert calibration.apply(None, segments, None, shapes, settings)[0].precision == "INT8"
+    assert parsed == [1]
+
+
+def test_one_converter_sees_its_cache_change(path):
+    settings = calibration.Settings("INT8", cache=path)
+    assert not calibration.needs_data([residual_net()], settings)
+    path.write_text("{}")
+    for _ in range(2):
+        with pytest.raises(InputError, match="damaged or foreign"):
+            calibration.needs_data([residual_net()], settings)
+    path.unlink()
+    assert calibration.needs_data([residual_net()], settings)
+
+
 def test_a_gfile_is_written_and_read(tmp_path):
     with tf.io.gfile.GFile(str(tmp_path / "cache"), "wb") as file:
-        expected = calibrate(residual_net(), DATA, cache=file).notes["ranges"]
+        expected = calibrate(residual_net(), DATA, cache=file).records.ranges
     with tf.io.gfile.GFile(str(tmp_path / "cache"), "rb") as file:
-        assert calibrate(residual_net(), None, cache=file).notes["ranges"] == expected
+        assert calibrate(residual_net(), None, cache=file).records.ranges == expected
 
 
 def test_what_is_no_open_file_is_not_called_damaged(path):
@@ -116,7 +141,7 @@ def test_merged_runs_equal_one_run(tmp_path):
     calibration.merge_calibration_caches(parts, tmp_path / "all")
     merged = calibrate(residual_net(), None, cache=tmp_path / "all")
     whole = calibrate(residual_net(), DATA)
-    assert merged.notes["ranges"] == whole.notes["ranges"]
+    assert merged.records.ranges == whole.records.ranges
     np.testing.assert_allclose(*(nets.run(s, "weak", DATA[0]) for s in (merged, whole)), atol=1e-3)
 
     calibrate(residual_net(seed=1), DATA, cache=tmp_path / "other")

@@ -58,7 +58,7 @@ def build(source, tmp_path):
 
 
 def ranges(segments):
-    return sorted(limit for segment in segments for limit in segment.notes["ranges"].values())
+    return sorted(limit for segment in segments for limit in segment.records.ranges.values())
 
 
 def lower_differently(monkeypatch):
@@ -83,13 +83,13 @@ def test_a_cache_survives_other_lowering_rules(build, monkeypatch):
 
 def test_the_stored_search_survives_other_lowering_rules(build, monkeypatch):
     def in_float(segment):
-        return [layer["tf_node"] for layer in segment.notes["layers"] if not layer["quantized"]]
+        return [layer.tf_node for layer in segment.records.layers if not layer.quantized]
 
     (before,) = build(DATA, max_error=5e-5)
     lower_differently(monkeypatch)
     (after,) = build(max_error=5e-5)
     assert in_float(after) == in_float(before) != []
-    assert len(after.notes["budget"]["moved"]) == len(in_float(after))
+    assert len(after.records.budget.moved) == len(in_float(after))
 
 
 def test_tensorrts_format_holds_only_tensorflows_names(build, tmp_path, monkeypatch):

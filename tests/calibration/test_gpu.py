@@ -108,10 +108,10 @@ def test_newer_precisions_run_or_are_refused_clearly(mode, tmp_path, on_cpu):
 def test_calibration_runs_on_the_gpu_and_agrees_with_the_cpu(monkeypatch):
     data = batches(4, 3, 32, 32, count=2) + batches(1, 3, 16, 48, count=1)
     fast = calibrate(nets.residual_net("on the gpu"), data, algorithm="minmax")
-    assert fast.notes["calibrated_on"] == "GPU", runtime.stats()
+    assert fast.records.calibrated_on == "GPU", runtime.stats()
     monkeypatch.setattr(gpu, "available", lambda: False)
     slow = calibrate(nets.residual_net("on the cpu"), data, algorithm="minmax")
-    assert fast.notes["ranges"] == pytest.approx(slow.notes["ranges"], rel=0.01)
+    assert fast.records.ranges == pytest.approx(slow.records.ranges, rel=0.01)
 
 
 @pytest.mark.parametrize("device", ["CPU:0", pytest.param("GPU:0", marks=pytest.mark.gpu)])

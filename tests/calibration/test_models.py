@@ -72,9 +72,9 @@ def test_the_budget_spans_engine_nodes(tmp_path, monkeypatch):
     source = support.save_function(tmp_path / "model", model, SPEC)
     converted = convert(source, DATA, precision_mode="INT8", max_error=0.005)
     segments = segments_of(converted)
-    result = segments[0].notes["budget"]
-    assert len(segments) == 2 and result["met"] and result["initial_error"] > 0.005
-    ((_, moved),) = result["moved"]
+    result = segments[0].records.budget
+    assert len(segments) == 2 and result.met and result.initial_error > 0.005
+    ((_, moved),) = result.moved
     assert "fragile" in moved and sum(len(quantized(segment)) for segment in segments) == 4
     assert support.cosine_distance(answer(converted), original(source)) < 0.005
 
@@ -129,7 +129,7 @@ def test_live_calibration_switches_after_n_requests(where, source, tmp_path):
         precision_mode="INT8",
         calibration_cache=tmp_path / "cache",
     )
-    ranges = [segments_of(folder)[0].notes["ranges"] for folder in (offline, cached)]
+    ranges = [segments_of(folder)[0].records.ranges for folder in (offline, cached)]
     assert ranges[0] == pytest.approx(ranges[1], rel=0.02)
 
     del model
@@ -183,7 +183,7 @@ def test_a_node_that_the_data_never_reaches_stays_in_float(tmp_path):
     source = support.save_function(tmp_path / "model", model, SPEC)
     with pytest.warns(tftrt_ext.TftrtWarning, match="never reached"):
         converted = convert(source, DATA, precision_mode="INT8")
-    layered = [segment for segment in segments_of(converted) if segment.notes["layers"]]
+    layered = [segment for segment in segments_of(converted) if segment.records.layers]
     assert sorted(segment.precision for segment in layered) == ["FP16", "INT8"]
     (large,) = batches(5, 8, 8, 16, count=1)
     assert relative_error(*call(converted, large).values(), original(source, large)) < 2e-3

@@ -101,9 +101,9 @@ def test_ranges_ignore_order_and_an_all_zero_first_batch(algorithm):
     net = Net([None, 32])
     segment = net.segment(net.dense(net.op("Relu", net.dense("x", 32, 32)), 32, 32))
     data = [x * (index + 1) for index, x in enumerate(batches(64, 32))]
-    expected = calibrate(segment, data, algorithm=algorithm).notes["ranges"]
+    expected = calibrate(segment, data, algorithm=algorithm).records.ranges
     shuffled = [np.zeros_like(data[0]), *data[::-1]]
-    assert calibrate(segment, shuffled, algorithm=algorithm).notes["ranges"] == expected
+    assert calibrate(segment, shuffled, algorithm=algorithm).records.ranges == expected
 
 
 @pytest.mark.parametrize("algorithm", [None, "percentile:99.7", "entropy"])

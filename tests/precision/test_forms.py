@@ -108,8 +108,8 @@ def test_concatenation_shares_one_scale():
 def test_attention_products_are_left_to_fuse():
     segment = calibrate(nets.attention_net(), batches(2, 12, 64))
     assert nets.quantized(segment) == ["q", "k", "v", "up", "down"]
-    assert segment.notes["quantized_multiply_adds"] == 24 * (3 * 64 * 64 + 2 * 64 * 128)
-    assert segment.notes["multiply_adds"] - segment.notes["quantized_multiply_adds"] == 4 * 144 * 64
+    assert segment.records.quantized_multiply_adds == 24 * (3 * 64 * 64 + 2 * 64 * 128)
+    assert segment.records.multiply_adds - segment.records.quantized_multiply_adds == 4 * 144 * 64
 
 
 def test_multiply_adds():
@@ -286,11 +286,11 @@ def uneven_net(name="net", residual=False):
 def test_uneven_channels_are_equalized(residual):
     original, data = uneven_net(residual=residual), batches(8, 16, 8, 8)
     segment = calibrate(original, data)
-    assert "pool" in segment.notes["equalized"]
+    assert "pool" in segment.records.equalized
     assert segment.forms["float"].model is original.forms["float"].model
     model, choice = (
         original.forms["float"].model,
-        precision.Choice(tuple(nets.quantized(segment)), segment.notes["ranges"]),
+        precision.Choice(tuple(nets.quantized(segment)), segment.records.ranges),
     )
     plain = dataclasses.replace(original, forms=precision.forms(model, "INT8", choice=choice))
     expected = run(original, "float", data[0])

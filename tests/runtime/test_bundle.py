@@ -16,6 +16,7 @@ from tests.runtime import support
 from tests.runtime.support import WEIGHTS, batches, dense, dense_answer, relative_error, rows
 from tftrt_ext import bundle, runtime
 from tftrt_ext.core.profiles import Profile
+from tftrt_ext.core.records import Records, Timing
 from tftrt_ext.core.segments import EngineOptions, Form, Plan
 from tftrt_ext.errors import InputError, TftrtWarning
 
@@ -31,7 +32,7 @@ def test_everything_comes_back(tmp_path):
         precision="FP16",
         needs_int64=True,
         live_requests=7,
-        notes={"ranges": {"é": [1.5, None]}},
+        records=Records(ranges={"é": 1.5}, timing=Timing(1.0, 2.0), build_errors=("no",)),
     )
     model = segment.forms["float"].model
     segment = dataclasses.replace(

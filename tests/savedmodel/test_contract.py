@@ -181,7 +181,7 @@ def test_a_tuple_follows_the_sorted_names_of_the_inputs(tmp_path):
     one, zero = np.float32([1]), np.float32([0])
     converter = tftrt_ext.TrtGraphConverterV2(source, use_dynamic_shape=True)
     function = converter.convert()
-    assert list(converter._data([(one, zero)], "input_fn")) == [
+    assert list(converter._conversion.data([(one, zero)], "input_fn")) == [
         ("serving_default", {"a": one, "z": zero})
     ]
     with counting() as counts:

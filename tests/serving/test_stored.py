@@ -104,7 +104,7 @@ def test_a_stored_cache_stands_in_for_all_of_its_data(version, tmp_path):
     support.convert(stored.SOURCE, stored.CALIBRATION, destination=fresh, **stored.OPTIONS)
     for ours, wanted in zip(*map(support.segments_of, (tmp_path / "cached", fresh)), strict=True):
         assert (ours.precision, ours.profiles) == ("INT8", wanted.profiles)
-        assert ours.notes["ranges"] == pytest.approx(wanted.notes["ranges"], rel=1e-3)
+        assert ours.records.ranges == pytest.approx(wanted.records.ranges, rel=1e-3)
     support.assert_same_on_engines(stored.SOURCE, tmp_path / "cached", stored.REQUESTS, atol=0.05)
 
 

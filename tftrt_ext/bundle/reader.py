@@ -20,6 +20,7 @@ from google.protobuf.message import DecodeError
 
 from tftrt_ext.bundle import layout, weights
 from tftrt_ext.core.profiles import Profile, Shapes
+from tftrt_ext.core.records import Records, parse
 from tftrt_ext.core.segments import Binding, EngineOptions, Form, Plan, Segment
 from tftrt_ext.errors import InputError, TftrtWarning
 
@@ -144,7 +145,7 @@ class _Parser:
             fallback_weights=self._list(self._array),
             profiles=self._list(lambda: Profile(self._shapes(), self._shapes(), self._shapes())),
             plans=tuple(plan for plan in self._list(self._plan) if plan is not None),
-            notes=json.loads(bytes(self._blob())),
+            records=parse(Records, json.loads(bytes(self._blob()))),
         )
 
     def _binding(self) -> Binding:

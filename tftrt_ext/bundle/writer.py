@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import os
 import uuid
 import zlib
@@ -116,7 +115,6 @@ def _encode(item: Any) -> Iterator[bytes]:
 
 
 def _segment(segment: Segment, blobs: _Blobs) -> tuple[Any, ...]:
-    notes = json.dumps(dict(segment.notes), default=lambda array: array.tolist())
     return (
         segment.name,
         segment.precision,
@@ -132,7 +130,7 @@ def _segment(segment: Segment, blobs: _Blobs) -> tuple[Any, ...]:
             for p in segment.profiles
         ],
         [(plan.profile, plan.target, blobs.add_bytes(plan.data)) for plan in segment.plans],
-        blobs.add_bytes(notes.encode()),
+        blobs.add_bytes(segment.records.to_json().encode()),
     )
 
 

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tftrt_ext import progress
 from tftrt_ext.calibration import sensitivity
 from tftrt_ext.calibration.quantization import Quantization
-from tftrt_ext.calibration.runs import Hook, Runnable
 from tftrt_ext.calibration.settings import Outputs, Settings
+from tftrt_ext.core.records import BudgetResult
 from tftrt_ext.core.segments import feed
 from tftrt_ext.data.batches import Batch
 from tftrt_ext.errors import InputError
+from tftrt_ext.measure.runs import Hook, Runnable
 from tftrt_ext.precision.quantize import Choice, quantize
 from tftrt_ext.runtime.backends import onnx_runtime
 
@@ -189,8 +190,8 @@ def search(
     quantizations: Mapping[str, Quantization],
     batches: Sequence[tuple[str, Batch]],
     settings: Settings,
-) -> dict[str, Any]:
-    """The result, as JSON. docs/calibration.md lists its keys."""
+    held_out: bool,
+) -> BudgetResult:
     limit = settings.max_error
     assert limit is not None
     moved: list[LayerId] = []
@@ -207,19 +208,18 @@ def search(
             elif least.mean < initial.mean and initial.mean > limit:
                 moved = ranked
         error = trials.error(moved).mean
-    return {
-        "max_error": float(limit),
-        "metric": "cosine distance" if settings.error_metric is None else "error_metric",
-        "initial_error": initial.mean,
-        "error": error,
-        "met": bool(error <= limit),
-        "moved": [list(choice) for choice in moved],
-        "sensitivity": [
-            [*choice, scores[choice]] for choice in sorted(scores, key=lambda c: -scores[c])
-        ],
-        "batches": len(batches),
-        "trials": len(trials.errors),
-    }
+    return BudgetResult(
+        max_error=float(limit),
+        metric="cosine distance" if settings.error_metric is None else "error_metric",
+        initial_error=initial.mean,
+        error=error,
+        met=bool(error <= limit),
+        moved=tuple(moved),
+        sensitivity=tuple((*at, scores[at]) for at in sorted(scores, key=lambda at: -scores[at])),
+        batches=len(batches),
+        trials=len(trials.errors),
+        held_out=held_out,
+    )
 
 
 def fewest(ranked: list[LayerId], suffices: Callable[[list[LayerId]], bool]) -> list[LayerId]:

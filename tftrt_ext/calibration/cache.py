@@ -16,18 +16,20 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from tftrt_ext.calibration import algorithms
-from tftrt_ext.calibration.settings import File, check_file
 from tftrt_ext.calibration.statistics import Channels, Histogram, Statistics
 from tftrt_ext.core.profiles import Shapes
 from tftrt_ext.errors import InputError
 
+File = str | os.PathLike[str] | IO[Any]
+
 _MAGIC = "tftrt_ext calibration cache"
 _VERSION = 1
+_DAMAGE = (ValueError, KeyError, TypeError, AttributeError, RecursionError, zlib.error)
 _TENSORRT_HEADER = re.compile(r"TRT-\d+-\w+")
 _TENSORRT_LINE = re.compile(r"(.+): ([0-9a-fA-F]{1,8})")
 
@@ -36,7 +38,7 @@ _TENSORRT_LINE = re.compile(r"(.+): ([0-9a-fA-F]{1,8})")
 class CachedSegment:
     """What was seen of one segment."""
 
-    places: list[list[str]]
+    places: tuple[tuple[str, ...], ...]
     """The functions that it stands in. See `origin`."""
     inputs: list[tuple[str, bool]]
     """Each name, and whether the input's values are recorded instead of its shape."""
@@ -71,27 +73,51 @@ def describe(file: File) -> str:
     return f"The calibration cache {name!r}" if isinstance(name, str) else "The calibration cache"
 
 
-def read(file: File) -> Cache | TensorRTCache | None:
-    """Reads the file afresh. None if it is missing or empty."""
-    check_file(file, "A calibration cache")
-    try:
-        text = _read_text(file)
-        if not text:
-            return None
-        if text.startswith("TRT-"):
-            return _parse_tensorrt(text)
-        if _MAGIC not in text[:64]:
-            raise ValueError("it is neither this package's format nor TensorRT's")
-        document = json.loads(text)
-        if document["version"] <= _VERSION:
-            return _parse(document)
-    except OSError as error:
-        raise InputError(f"{describe(file)} cannot be read: {error}") from error
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, zlib.error) as error:
-        raise InputError(
-            f"{describe(file)} is truncated, damaged or foreign: {error}. "
-            "Delete it to calibrate again, or name another file."
-        ) from error
+def check_file(file: Any, subject: str, method: str = "read") -> None:
+    if not (isinstance(file, str | os.PathLike) or hasattr(file, method)):
+        raise InputError(f"{subject} must be a path or a file object, not {file!r}.")
+    if getattr(file, "closed", False):
+        raise InputError(f"{subject} is a closed file: {file!r}. Keep it open, or pass its path.")
+
+
+class CacheReader:
+    """Looks at the file each time, and parses it again only if it has changed."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self._text = file, ""
+        self._parsed: Cache | TensorRTCache | None = None
+
+    def read(self) -> Cache | TensorRTCache | None:
+        """None if the file is missing or empty."""
+        file = self._file
+        check_file(file, "A calibration cache")
+        try:
+            self._text, before = _read_text(file, self._text), self._text
+            if self._text != before or self._parsed is None:
+                self._parsed = None  # A text that fails must not pass for the last good one.
+                self._parsed = _parse_text(file, self._text)
+            return self._parsed
+        except InputError:
+            raise
+        except OSError as error:
+            raise InputError(f"{describe(file)} cannot be read: {error}") from error
+        except _DAMAGE as error:
+            raise InputError(
+                f"{describe(file)} is truncated, damaged or foreign: {error}. "
+                "Delete it to calibrate again, or name another file."
+            ) from error
+
+
+def _parse_text(file: File, text: str) -> Cache | TensorRTCache | None:
+    if not text:
+        return None
+    if text.startswith("TRT-"):
+        return _parse_tensorrt(text)
+    if _MAGIC not in text[:64]:
+        raise ValueError("it is neither this package's format nor TensorRT's")
+    document = json.loads(text)
+    if document["version"] <= _VERSION:
+        return _parse(document)
     raise InputError(
         f"{describe(file)} has version {document['version']}, and this release reads up to "
         f"{_VERSION}. Upgrade tftrt_ext, or name another file."
@@ -162,7 +188,7 @@ def write_tensorrt_calibration_cache(source: File, destination: File) -> None:
 
 
 def _read_ours(file: File) -> Cache:
-    cache = read(file)
+    cache = CacheReader(file).read()
     if cache is None:
         raise InputError(f"{describe(file)} is missing or empty. build() writes it.")
     if not isinstance(cache, Cache):
@@ -173,7 +199,7 @@ def _read_ours(file: File) -> Cache:
     return cache
 
 
-def _read_text(file: File) -> str:
+def _read_text(file: File, earlier: str) -> str:
     if isinstance(file, str | os.PathLike):
         try:
             return Path(file).read_bytes().decode()
@@ -186,9 +212,7 @@ def _read_text(file: File) -> str:
         file.seek(0)
         content = file.read()
     else:
-        # A pipe gives its content once, and a build reads the cache several times.
-        content = file.read() or getattr(file, "_tftrt_content", "")
-        file._tftrt_content = content  # type: ignore[attr-defined]
+        content = file.read() or earlier  # A pipe gives its content only once.
     return content if isinstance(content, str) else content.decode()
 
 
@@ -271,7 +295,7 @@ def _parse(document: dict[str, Any]) -> Cache:
         raise ValueError("its checksum does not match")
     entries = [
         CachedSegment(
-            entry["places"],
+            tuple(map(tuple, entry["places"])),
             [(name, is_shape) for name, is_shape in entry["inputs"]],
             entry["outputs"],
             entry["aliases"],

@@ -17,6 +17,7 @@ from tftrt_ext import bundle, runtime
 from tftrt_ext.calibration.observer import Observer, Probe
 from tftrt_ext.calibration.statistics import BINS, Channels, Histogram
 from tftrt_ext.core.profiles import Profile, Shapes
+from tftrt_ext.core.records import Records
 from tftrt_ext.core.segments import Binding, EngineOptions, Form, Segment, shapes_of
 from tftrt_ext.precision.editing import name_of
 
@@ -88,7 +89,7 @@ class GpuObserver(Observer):
                 optimization_level=0,
             ),
             live_requests=0,
-            notes={},
+            records=Records(),
         )
         with contextlib.ExitStack() as resources:
             folder = resources.enter_context(tempfile.TemporaryDirectory(prefix="tftrt-probe-"))

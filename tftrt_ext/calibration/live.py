@@ -17,7 +17,7 @@ from tftrt_ext import bundle, runtime
 from tftrt_ext.calibration import cache, matching
 from tftrt_ext.calibration.observer import Observer, Probe
 from tftrt_ext.calibration.quantization import Quantization
-from tftrt_ext.calibration.settings import File, Settings
+from tftrt_ext.calibration.settings import Settings
 from tftrt_ext.calibration.statistics import Statistics
 from tftrt_ext.core.segments import Segment
 from tftrt_ext.errors import InputError, StateError
@@ -62,7 +62,7 @@ class _Node:
         return segment, observer
 
     def _switch(self, key: str, segment: Segment) -> None:
-        settings = Settings(**segment.notes["live"])
+        settings = _settings(segment)
         quantized = Quantization(
             segment, settings, self.statistics, self.statistics.shapes
         ).finish()
@@ -78,6 +78,10 @@ class _Node:
 _nodes: dict[str, _Node] = {}
 
 
+def _settings(segment: Segment) -> Settings:
+    return Settings(**vars(segment.records.live))
+
+
 def install() -> None:
     runtime.on_live_request(_on_request)
 
@@ -86,7 +90,7 @@ def _on_request(key: str, path: str, inputs: list[np.ndarray]) -> None:
     _nodes.setdefault(key, _Node()).request(key, path, inputs)
 
 
-def save_live_calibration(model: str | os.PathLike[str], destination: File) -> None:
+def save_live_calibration(model: str | os.PathLike[str], destination: cache.File) -> None:
     """Write what this process has recorded for the converted model in a folder, as a cache.
 
     Given as `calibration_cache`, it converts the original model to INT8 with no data.
@@ -107,5 +111,5 @@ def save_live_calibration(model: str | os.PathLike[str], destination: File) -> N
         raise StateError(
             f"This process has recorded no request to {os.fspath(model)!r}. Call it first."
         )
-    algorithm = live[0][1].notes["live"]["algorithm"]
+    algorithm = _settings(live[0][1]).range_algorithm
     cache.write(destination, matching.to_cache(observed, algorithm))

@@ -5,6 +5,7 @@ What survives such a change is TensorFlow's name for a tensor or a node, so all 
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,6 +18,7 @@ from tftrt_ext.calibration.cache import Cache, CachedSegment
 from tftrt_ext.calibration.observer import channel_axes
 from tftrt_ext.calibration.statistics import Statistics
 from tftrt_ext.core.profiles import Shapes
+from tftrt_ext.core.records import BudgetResult, Origin, parse
 from tftrt_ext.core.segments import Segment
 from tftrt_ext.precision import guards, layers, placement
 from tftrt_ext.precision.editing import made_by, name_of, op_types, operand
@@ -28,11 +30,11 @@ _TENSORFLOW_NAME = re.compile(r".+:\d+")
 def to_cache(observed: Iterable[tuple[Segment, Statistics]], algorithm: str) -> Cache:
     entries, model = [], ""
     for segment, seen in observed:
-        model = segment.notes["origin"]["model"]
+        model = _origin(segment).model
         aliases = _aliases(segment.forms["float"].model)
         entries.append(
             CachedSegment(
-                _places(segment),
+                _origin(segment).places,
                 *_boundary(segment),
                 {name: others for name, others in aliases.items() if others != [name]},
                 seen,
@@ -44,18 +46,22 @@ def to_cache(observed: Iterable[tuple[Segment, Statistics]], algorithm: str) -> 
 
 def mismatch(stored: Cache, segments: Sequence[Segment]) -> str | None:
     """What else the cache was made for, if not for these segments."""
-    if any(segment.notes["origin"]["model"] != stored.model for segment in segments):
+    if any(_origin(segment).model != stored.model for segment in segments):
         return "another graph or other weights"
     covered = {place[0] for entry in stored.entries for place in entry.places}
     for segment in segments:
-        if not any(place[0] in covered for place in _places(segment)):
-            return f"the signatures {sorted(covered)}, and not for {_places(segment)[0][0]!r}"
+        if not any(place[0] in covered for place in _origin(segment).places):
+            return (
+                f"the signatures {sorted(covered)}, and not for {_origin(segment).places[0][0]!r}"
+            )
     return None
 
 
 def statistics_of(segment: Segment, stored: Cache) -> Statistics:
     """Under the segment's own names. Tensors that the cache does not hold are left out."""
-    near = [e for e in stored.entries if any(place in e.places for place in _places(segment))]
+    near = [
+        e for e in stored.entries if any(place in e.places for place in _origin(segment).places)
+    ]
     entries = [e for e in near if (e.inputs, e.outputs) == _boundary(segment)][:1] or near
     # For each of TensorFlow's names, the stored tensors that hold its values.
     holders: dict[str, list[tuple[int, str]]] = {}
@@ -99,26 +105,26 @@ def ranges_of(segment: Segment, ranges: Mapping[str, float]) -> dict[str, float]
     return found
 
 
-def budget_to_store(result: Mapping[str, Any], segments: Sequence[Segment]) -> dict[str, Any]:
+def budget_to_store(result: BudgetResult, segments: Sequence[Segment]) -> dict[str, Any]:
     """A search's result, with a place instead of each segment's name."""
-    places = {segment.name: _places(segment)[0] for segment in segments}
-    return dict(result) | {
-        key: [[places[segment], *rest] for segment, *rest in result[key]]
+    places = {segment.name: _origin(segment).places[0] for segment in segments}
+    return dataclasses.asdict(result) | {
+        key: [[places[segment], *rest] for segment, *rest in getattr(result, key)]
         for key in ("moved", "sensitivity")
     }
 
 
-def budget_of(result: Mapping[str, Any], segments: Sequence[Segment]) -> dict[str, Any]:
+def budget_of(result: Mapping[str, Any], segments: Sequence[Segment]) -> BudgetResult:
     """The reverse. A layer that goes by another name now is found by its TensorFlow node."""
     by_name: dict[tuple[str, ...], list[list[str]]] = {}
     by_node: dict[tuple[str, ...], list[list[str]]] = {}
     for segment in segments:
         for layer in layers.find_layers(segment.forms["float"].model):
-            for place in set(map(tuple, _places(segment))):
+            for place in _origin(segment).places:
                 now = [segment.name, layer.name]
                 by_name.setdefault((*place, layer.name), []).append(now)
                 by_node.setdefault((*place, _node_of(layer.name)), []).append(now)
-    return dict(result) | {
+    renamed = {
         key: [
             [*now, *rest]
             for place, name, *rest in result[key]
@@ -126,6 +132,7 @@ def budget_of(result: Mapping[str, Any], segments: Sequence[Segment]) -> dict[st
         ]
         for key in ("moved", "sensitivity")
     }
+    return parse(BudgetResult, {**result, **renamed})
 
 
 def _node_of(layer: str) -> str:
@@ -133,8 +140,9 @@ def _node_of(layer: str) -> str:
     return layer.rpartition("/")[0] or layer
 
 
-def _places(segment: Segment) -> list[list[str]]:
-    return segment.notes["origin"]["places"]
+def _origin(segment: Segment) -> Origin:
+    assert segment.records.origin is not None
+    return segment.records.origin
 
 
 def _boundary(segment: Segment) -> tuple[list[tuple[str, bool]], list[str]]:

@@ -11,15 +11,14 @@ import functools
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tftrt_ext.calibration.settings import Settings
-
-if TYPE_CHECKING:
-    from tftrt_ext.partition.planning import FunctionPlan, ModelPlan
-    from tftrt_ext.savedmodel.source import Source
+from tftrt_ext.core.records import Origin
+from tftrt_ext.partition.planning import FunctionPlan, ModelPlan
+from tftrt_ext.savedmodel.source import Source
 
 # These differ between two exports of one model, and do not change what it computes.
 _INCIDENTAL_ATTRS = frozenset({"config", "config_proto", "container", "shared_name"})
@@ -29,34 +28,26 @@ _UNORDERED = "_all_variables/"
 
 
 def identify(plan: ModelPlan, settings: Settings) -> ModelPlan:
-    """The plan with `notes["origin"]` on its segments, if a cache may be read or written."""
+    """The plan with an `Origin` on its segments, if a cache may be read or written."""
     if not settings.quantizes or (settings.cache is None and not settings.live_requests):
         return plan
     model = model_hash(plan.source)
-    places: dict[str, list[list[str]]] = {}
+    places: dict[str, dict[tuple[str, ...], None]] = {}
     for entry in plan.entries:
-        for place, function in _functions(entry, [entry.signature]):
-            for name in {at.segment for at in function.placements}:
-                if place not in places.setdefault(name, []):
-                    places[name].append(place)
-    segments = tuple(
-        dataclasses.replace(
-            segment,
-            notes={**segment.notes, "origin": {"model": model, "places": places[segment.name]}},
-        )
-        for segment in plan.segments
-    )
-    return dataclasses.replace(plan, segments=segments)
+        for place, function in _functions(entry, entry.signature):
+            for at in function.placements:
+                places.setdefault(at.segment, {})[place] = None
+    segments = (s.with_records(origin=Origin(model, tuple(places[s.name]))) for s in plan.segments)
+    return dataclasses.replace(plan, segments=tuple(segments))
 
 
 def _functions(
-    function: FunctionPlan, place: list[str]
-) -> Iterator[tuple[list[str], FunctionPlan]]:
-    """A place is a signature, then the node and the body's index for each level of control flow."""
+    function: FunctionPlan, *place: str
+) -> Iterator[tuple[tuple[str, ...], FunctionPlan]]:
     yield place, function
     for node, bodies in function.bodies.items():
         for index, body in enumerate(bodies):
-            yield from _functions(body, [*place, node, str(index)])
+            yield from _functions(body, *place, node, str(index))
 
 
 def model_hash(source: Source) -> str:

@@ -12,14 +12,16 @@ from typing import Any
 from tftrt_ext import precision
 from tftrt_ext.calibration import budget, cache, matching, runs
 from tftrt_ext.calibration.quantization import Quantization
-from tftrt_ext.calibration.runs import Runnable, SeenShapes
+from tftrt_ext.calibration.runs import SeenShapes
 from tftrt_ext.calibration.settings import Settings
 from tftrt_ext.calibration.statistics import Statistics
 from tftrt_ext.core.profiles import Shapes
+from tftrt_ext.core.records import BudgetResult, LiveSettings
 from tftrt_ext.core.segments import Segment
 from tftrt_ext.data.batches import Batch
 from tftrt_ext.data.sources import Data
 from tftrt_ext.errors import InputError, TftrtWarning
+from tftrt_ext.measure.runs import Runnable
 from tftrt_ext.precision import layers, placement
 
 
@@ -30,7 +32,7 @@ class _Known:
     statistics: dict[str, Statistics] = dataclasses.field(default_factory=dict)
     ranges: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
     """From a cache in TensorRT's format."""
-    budget: dict[str, Any] | None = None
+    budget: BudgetResult | None = None
     devices: dict[str, str] = dataclasses.field(default_factory=dict)
     stored: cache.Cache | None = None
     is_cached: bool = False
@@ -72,7 +74,7 @@ def apply(
     shapes: SeenShapes | None,
     settings: Settings,
 ) -> list[Segment]:
-    """The segments with their forms, precision and notes. With no data, `staged` is not touched."""
+    """The segments with their forms and records. With no data, `staged` is not touched."""
     if settings.precision == "FP32" or not segments:
         return list(segments)
     _warn_of_idle_patterns(segments, settings)
@@ -135,9 +137,7 @@ def _quantize(
             stride = max(1, (data.count or 0) // budget.HELD_OUT_BATCHES)
             batches = list(itertools.islice(data, 0, stride * budget.HELD_OUT_BATCHES, stride))
             unseen = not known.is_cached
-        known.budget = budget.search(staged, quantizations, batches, settings) | {
-            "held_out": unseen
-        }
+        known.budget = budget.search(staged, quantizations, batches, settings, unseen)
     if known.statistics and (calibrates or searches):
         _write_cache(known, segments, settings)
     if known.budget is not None:
@@ -148,26 +148,15 @@ def _quantize(
 
 def _finish(quantization: Quantization, known: _Known) -> Segment:
     name = quantization.segment.name
-    notes: dict[str, Any] = {}
-    if quantization.measured:
-        notes["algorithm"] = quantization.settings.range_algorithm
-    if name in known.devices:
-        notes["calibrated_on"] = known.devices[name]
-    if known.budget is None:
-        return quantization.finish(**notes)
-    moved = {layer for segment, layer in known.budget["moved"] if segment == name}
-    return quantization.finish(moved, budget=known.budget, **notes)
+    moved = {layer for at, layer in known.budget.moved if at == name} if known.budget else ()
+    done = quantization.finish(moved)
+    return done.with_records(budget=known.budget, calibrated_on=known.devices.get(name))
 
 
 def _await_requests(segment: Segment, settings: Settings) -> Segment:
-    live = {
-        "precision": settings.precision,
-        "algorithm": settings.range_algorithm,
-        "keep_float": list(settings.keep_float),
-    }
-    return dataclasses.replace(
-        segment, live_requests=int(settings.live_requests), notes={**segment.notes, "live": live}
-    )
+    live = LiveSettings(settings.precision, settings.range_algorithm, tuple(settings.keep_float))
+    waiting = dataclasses.replace(segment, live_requests=int(settings.live_requests))
+    return waiting.with_records(live=live)
 
 
 def _has_trained_ranges(segments: Sequence[Segment]) -> bool:
@@ -175,10 +164,8 @@ def _has_trained_ranges(segments: Sequence[Segment]) -> bool:
 
 
 def _read_cache(segments: Sequence[Segment], settings: Settings) -> _Known:
-    if settings.cache is None or not settings.quantizes or not settings.use_calibration:
-        return _Known()
-    stored = cache.read(settings.cache)
-    if stored is None:
+    stored = settings.cache_reader.read() if settings.cache_reader else None
+    if stored is None or settings.cache is None:
         return _Known()
     if isinstance(stored, cache.TensorRTCache):
         ranges = {segment.name: matching.ranges_of(segment, stored.ranges) for segment in segments}
@@ -221,7 +208,8 @@ def _write_cache(known: _Known, segments: Sequence[Segment], settings: Settings)
     stored = known.stored or matching.to_cache(observed, settings.range_algorithm)
     if known.budget is not None:
         result = matching.budget_to_store(known.budget, segments)
-        stored.budget = {"request": _budget_request(settings), "result": result}
+        search = {"request": _budget_request(settings), "result": result}
+        stored = dataclasses.replace(stored, budget=search)
     try:
         cache.write(settings.cache, stored)
     except OSError as error:
@@ -252,13 +240,13 @@ def _warning_of_zeros(batches: Iterable[tuple[str, Batch]]) -> Iterator[tuple[st
         )
 
 
-def _warn_of_budget(result: Mapping[str, Any]) -> None:
-    if not result["met"]:
+def _warn_of_budget(result: BudgetResult) -> None:
+    if not result.met:
         _warn(
-            f"max_error={result['max_error']:g} cannot be met: the least error reached is "
-            f"{result['error']:.3g}, with {len(result['moved'])} layers returned to float."
+            f"max_error={result.max_error:g} cannot be met: the least error reached is "
+            f"{result.error:.3g}, with {len(result.moved)} layers returned to float."
         )
-    if not result["held_out"]:
+    if not result.held_out:
         _warn(
             "The error budget was measured on batches that calibration may have seen, so new data "
             "may fare worse. Give several batches of one shape, and no existing cache."

@@ -1,4 +1,4 @@
-"""Statistics and settings -> a segment's choice, its forms and its notes."""
+"""Statistics and settings -> a segment's choice, its forms and its records."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from tftrt_ext.calibration import algorithms, equalization, smoothing
 from tftrt_ext.calibration.settings import Settings
 from tftrt_ext.calibration.statistics import Statistics
 from tftrt_ext.core.profiles import Shapes
+from tftrt_ext.core.records import LayerOutcome, Sketch
 from tftrt_ext.core.segments import Form, Segment
 from tftrt_ext.measure.work import multiply_adds
 from tftrt_ext.precision import layers, placement
@@ -100,7 +100,7 @@ class Quantization:
             self.smoothing,
         )
 
-    def finish(self, moved: Collection[str] = (), **notes: Any) -> Segment:
+    def finish(self, moved: Collection[str] = ()) -> Segment:
         """The segment with its forms. It is FP16 if nothing in it is quantized."""
         choice = self.choice(moved)
         forms = precision.forms(
@@ -116,39 +116,33 @@ class Quantization:
         if not choice.layers:
             reached = "INT8" if any(n.op_type == "QuantizeLinear" for n in weak.graph) else "FP16"
         tensors = [name for name in placement.measured_tensors(self.model) if name in self.ranges]
-        notes |= {
-            "ranges": {name: self.stated[name] for name in tensors},
-            "histograms": {name: self._sketch(name) for name in tensors if name in self.measured},
-            "layers": [
-                {
-                    "name": node.name,
-                    "tf_node": node.metadata_props.get("tf_node", node.name),
-                    "op": node.op_type,
-                    "multiply_adds": self.work.get(name_of(node)),
-                    "quantized": node.name in quantized,
-                    "reason": None if node.name in quantized else self.reasons[name_of(node)],
-                }
+        done = dataclasses.replace(self.segment, forms=forms, precision=reached, live_requests=0)
+        return done.with_records(
+            algorithm=self.settings.range_algorithm if self.measured else None,
+            ranges={name: self.stated[name] for name in tensors},
+            histograms={name: self._sketch(name) for name in tensors if name in self.measured},
+            layers=tuple(
+                LayerOutcome(
+                    name_of(node),
+                    node.metadata_props.get("tf_node", name_of(node)),
+                    node.op_type,
+                    self.work.get(name_of(node)),
+                    node.name in quantized,
+                    None if node.name in quantized else self.reasons[name_of(node)],
+                )
                 for node in self.model.graph
                 if node.op_type in PRODUCTS
-            ],
-            "equalized": sorted(self.equalized),
-            "smoothed": sorted(choice.smoothing),
-        }
-        if self.work:
-            notes["multiply_adds"] = sum(self.work.values())
-            notes["quantized_multiply_adds"] = sum(self.work.get(name, 0) for name in quantized)
-        return dataclasses.replace(
-            self.segment,
-            forms=forms,
-            precision=reached,
-            live_requests=0,
-            notes={**self.segment.notes, **notes},
+            ),
+            equalized=tuple(sorted(self.equalized)),
+            smoothed=tuple(sorted(choice.smoothing)),
+            multiply_adds=sum(self.work.values()),
+            quantized_multiply_adds=sum(self.work.get(name, 0) for name in quantized),
         )
 
-    def _sketch(self, name: str) -> dict[str, Any]:
+    def _sketch(self, name: str) -> Sketch:
         whole = functools.reduce(operator.add, self.statistics.histograms(name))
         counts = whole.linear(_REPORT_BINS) if whole.counts.size else np.zeros(_REPORT_BINS)
-        return {"peak": whole.peak, "counts": [math.ceil(count - 1e-6) for count in counts]}
+        return Sketch(whole.peak, tuple(math.ceil(count - 1e-6) for count in counts))
 
 
 def _work(segment: Segment, shapes: Counter[Shapes]) -> dict[str, int]:

@@ -3,61 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Protocol
-
-import numpy as np
-import tensorflow as tf
+from collections.abc import Iterable, Mapping, Sequence
 
 from tftrt_ext import progress
 from tftrt_ext.calibration import gpu
 from tftrt_ext.calibration.observer import Observer, Probe
 from tftrt_ext.calibration.statistics import Statistics
 from tftrt_ext.core.profiles import Shapes
-from tftrt_ext.core.segments import Segment, shapes_of
+from tftrt_ext.core.segments import Segment
 from tftrt_ext.data.batches import Batch
-from tftrt_ext.data.sources import Data
-from tftrt_ext.errors import InputError, TftrtWarning, cause_of
+from tftrt_ext.errors import TftrtWarning
+from tftrt_ext.measure.runs import Runnable
 
-Hook = Callable[[list[np.ndarray]], list[np.ndarray] | None]
 SeenShapes = Mapping[str, Counter[Shapes]]
-
-
-class Runnable(Protocol):
-    """The rewritten model. A hook sees each call of an engine node, and may answer it."""
-
-    def call(self, key: str, batch: Batch, hooks: Mapping[str, Hook]) -> dict[str, np.ndarray]: ...
-
-
-def collect_shapes(
-    staged: Runnable, segments: Sequence[Segment], data: Data
-) -> dict[str, Counter[Shapes]]:
-    """How often each engine node saw each set of shapes."""
-    seen: dict[str, Counter[Shapes]] = {segment.name: Counter() for segment in segments}
-    lock = threading.Lock()
-
-    def record(segment: Segment, inputs: list[np.ndarray]) -> None:
-        with lock:
-            seen[segment.name][shapes_of(segment, inputs)] += 1
-
-    hooks = {segment.name: functools.partial(record, segment) for segment in segments}
-    counts: Counter[str] = Counter()
-    with progress.bar(data, "Collecting shapes", total=data.count) as batches:
-        for key, batch in batches:
-            try:
-                staged.call(key, batch, hooks)
-            except tf.errors.InvalidArgumentError as error:
-                shapes = {name: array.shape for name, array in batch.items()}
-                raise InputError(
-                    f"The model's signature {key!r} refuses batch {counts[key]}, whose shapes are "
-                    f"{shapes}: {cause_of(error.message)}"
-                ) from error
-            counts[key] += 1
-    return seen
 
 
 def observe(

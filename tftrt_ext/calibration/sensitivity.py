@@ -11,9 +11,9 @@ import numpy as np
 import onnx_ir as ir
 
 from tftrt_ext.calibration.quantization import Quantization
-from tftrt_ext.calibration.runs import Runnable
 from tftrt_ext.core.segments import feed
 from tftrt_ext.data.batches import Batch
+from tftrt_ext.measure.runs import Runnable
 from tftrt_ext.precision.editing import FLOAT, Editor, name_of
 from tftrt_ext.precision.quantize import quantize
 from tftrt_ext.runtime.backends import onnx_runtime

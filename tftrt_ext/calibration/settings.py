@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any, cast
 
 import numpy as np
 
 from tftrt_ext.calibration import algorithms
+from tftrt_ext.calibration.cache import CacheReader, File, check_file
 from tftrt_ext.core.segments import PRECISIONS
 from tftrt_ext.errors import InputError
 
-File = str | os.PathLike[str] | IO[Any]
 Outputs = Mapping[str, np.ndarray]
 Metric = Callable[[Outputs, Outputs], float]
 
@@ -46,6 +46,12 @@ class Settings:
             algorithms.find(self.algorithm)
         self._check_values()
         self._check_combination()
+
+    @functools.cached_property
+    def cache_reader(self) -> CacheReader | None:
+        """None where the cache has no use."""
+        in_use = self.cache is not None and self.quantizes and self.use_calibration
+        return CacheReader(cast(File, self.cache)) if in_use else None
 
     @property
     def quantizes(self) -> bool:
@@ -94,13 +100,6 @@ class Settings:
             raise InputError(
                 "live_calibration_requests contradicts use_calibration=False. Leave one out."
             )
-
-
-def check_file(file: Any, subject: str, method: str = "read") -> None:
-    if not (isinstance(file, str | os.PathLike) or hasattr(file, method)):
-        raise InputError(f"{subject} must be a path or a file object, not {file!r}.")
-    if getattr(file, "closed", False):
-        raise InputError(f"{subject} is a closed file: {file!r}. Keep it open, or pass its path.")
 
 
 def _patterns(given: Any) -> tuple[str, ...]:

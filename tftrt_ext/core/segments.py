@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from tftrt_ext.core.graph import Shape
 from tftrt_ext.core.profiles import Profile, Shapes
+from tftrt_ext.core.records import Records
 
 PRECISIONS = ("FP32", "FP16", "BF16", "INT8", "FP8")
 
@@ -82,8 +83,10 @@ class Segment:
     options: EngineOptions = EngineOptions()
     live_requests: int = 0
     """How many requests to calibrate on before the node switches to INT8. 0 for none."""
-    notes: Mapping[str, Any] = field(default_factory=dict)
-    """JSON that Python stores and C++ does not read, such as the calibrated ranges."""
+    records: Records = field(default_factory=Records)
+
+    def with_records(self, **found: Any) -> Segment:
+        return replace(self, records=replace(self.records, **found))
 
 
 def shapes_of(segment: Segment, inputs: Sequence[np.ndarray]) -> Shapes:

@@ -29,7 +29,7 @@ def warn_of_unreached(segments: Sequence[Segment], *, quantized: bool) -> None:
                 f"profile{' and stays in float' if floats else ''}. Give data for each "
                 "signature and branch.",
                 TftrtWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
 
 
@@ -40,7 +40,7 @@ def with_plans(
     timing_cache: str | os.PathLike[str] | None = None,
     must_build: bool = False,
 ) -> list[Segment]:
-    """A profile that the builder refuses gets no plan, and a message in `notes["build_errors"]`."""
+    """A profile that the builder refuses gets no plan, and a message in its `build_errors`."""
     if not any(segment.profiles for segment in segments):
         return list(segments)
     if (backend or runtime.default_backend()) is None:
@@ -48,7 +48,7 @@ def with_plans(
             "There is a GPU but no TensorRT, so no plans were built, and here the model runs on "
             "TensorFlow's own kernels. Install it with: pip install tensorrt",
             TftrtWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
         return list(segments)
     built = []
@@ -74,10 +74,6 @@ def _with_results(segment: Segment, results: Sequence[Plan | str], must_build: b
     for error in errors:
         if must_build:
             raise InputError(f"require_full_conversion is set, but for {segment.name} {error}")
-        warnings.warn(f"{segment.name}: {error}", TftrtWarning, stacklevel=4)
-    notes = {key: value for key, value in segment.notes.items() if key != "build_errors"}
-    return dataclasses.replace(
-        segment,
-        plans=tuple(result for result in results if isinstance(result, Plan)),
-        notes=notes | ({"build_errors": errors} if errors else {}),
-    )
+        warnings.warn(f"{segment.name}: {error}", TftrtWarning, stacklevel=5)
+    plans = tuple(result for result in results if isinstance(result, Plan))
+    return dataclasses.replace(segment, plans=plans).with_records(build_errors=tuple(errors))

@@ -53,9 +53,9 @@ def rewrite(plan: ModelPlan, stored: bundle.Bundle | None) -> SavedModel:
     return proto
 
 
-def save(plan: ModelPlan, segments: Sequence[Segment], folder: Path) -> None:
+def save(plan: ModelPlan, folder: Path) -> None:
     output.carry_files(plan.source, folder)
-    output.write_graph(rewrite(plan, write_bundle(segments, folder)), folder)
+    output.write_graph(rewrite(plan, write_bundle(plan.segments, folder)), folder)
 
 
 def save_unconverted(source: Source, folder: Path) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,7 +13,8 @@ import numpy as np
 from tftrt_ext.core.profiles import Shapes
 from tftrt_ext.core.segments import Segment, shapes_of
 from tftrt_ext.data.batches import Request
-from tftrt_ext.measure.staged import Hook, Staged
+from tftrt_ext.data.sources import Data
+from tftrt_ext.measure.runs import Batches, Runnable, answers
 
 _MOST_FLOATS = 16
 _MOST_INTEGERS = 1 << 16
@@ -45,28 +46,29 @@ class Requests:
                     chosen.append(fitting.get(profile.opt, fitting[largest]))
         return chosen
 
-    def watch(self, staged: Staged) -> _Watched:
-        """Stands in for `staged`, and remembers what passes."""
-        return _Watched(self, staged)
+    def collect(
+        self, model: Runnable, segments: Sequence[Segment], data: Data
+    ) -> dict[str, Counter[Shapes]]:
+        """Run the data, and say how often each engine node saw each set of shapes."""
+        seen: dict[str, Counter[Shapes]] = {segment.name: Counter() for segment in segments}
+        request: Request
 
+        def remembered() -> Batches:
+            nonlocal request
+            for key, batch in data:
+                request = Request(key, {name: _light(array) for name, array in batch.items()})
+                self._counts[key, tuple((k, v.shape) for k, v in batch.items())] += 1
+                yield key, batch
 
-class _Watched:
-    def __init__(self, requests: Requests, staged: Staged) -> None:
-        self._requests, self._staged = requests, staged
+        def record(segment: Segment, inputs: list[np.ndarray]) -> None:
+            shapes = shapes_of(segment, inputs)
+            seen[segment.name][shapes] += 1
+            self.by_node.setdefault(segment.name, {}).setdefault(shapes, request)
 
-    def call(
-        self, key: str, batch: Mapping[str, np.ndarray], hooks: Mapping[str, Hook]
-    ) -> dict[str, np.ndarray]:
-        request = Request(key, {name: _light(array) for name, array in batch.items()})
-        self._requests._counts[key, tuple((k, v.shape) for k, v in batch.items())] += 1
-
-        def watch(segment: Segment, inputs: list[np.ndarray]) -> list[np.ndarray] | None:
-            seen = self._requests.by_node.setdefault(segment.name, {})
-            seen.setdefault(shapes_of(segment, inputs), request)
-            return hooks[segment.name](inputs)
-
-        watched = [segment for segment in self._staged.segments if segment.name in hooks]
-        return self._staged.call(key, batch, {s.name: functools.partial(watch, s) for s in watched})
+        hooks = {segment.name: functools.partial(record, segment) for segment in segments}
+        for _ in answers(model, remembered(), hooks, "Collecting shapes", data.count):
+            pass
+        return seen
 
 
 def _light(array: np.ndarray) -> np.ndarray:

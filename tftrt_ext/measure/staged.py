@@ -8,7 +8,7 @@ import gc
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +16,18 @@ import numpy as np
 import tensorflow as tf
 
 from tftrt_ext import bundle, runtime
-from tftrt_ext.core.segments import Segment
 from tftrt_ext.export import writing
+from tftrt_ext.measure.runs import Hook
 from tftrt_ext.partition.planning import ModelPlan
 from tftrt_ext.savedmodel import output
 from tftrt_ext.savedmodel.object_layout import binds_only_constants
-
-Hook = Callable[[list[np.ndarray]], list[np.ndarray] | None]
 
 
 class Staged:
     """It has state of its own, so nothing that a call writes reaches the saved model."""
 
-    def __init__(self, plan: ModelPlan, segments: Sequence[Segment]) -> None:
+    def __init__(self, plan: ModelPlan) -> None:
         self.plan = plan
-        self.segments = tuple(segments)
         self._cleanup = contextlib.ExitStack()
         weakref.finalize(self, self._cleanup.close)
 
@@ -42,7 +39,7 @@ class Staged:
 
     @functools.cached_property
     def bundle(self) -> bundle.Bundle | None:
-        return writing.write_bundle(self.segments, self._folder)
+        return writing.write_bundle(self.plan.segments, self._folder)
 
     @functools.cached_property
     def _model(self) -> Any:

@@ -19,9 +19,7 @@ Report = dict[str, Any]
 _MOST_CANDIDATES = 12
 
 
-def describe(
-    plan: ModelPlan, segments: Sequence[Segment], examples: Mapping[str, work.InputShapes]
-) -> Report:
+def describe(plan: ModelPlan, examples: Mapping[str, work.InputShapes]) -> Report:
     """`examples` has the input shapes of a typical request, for the signatures that saw any."""
     functions = plan.functions()
     ops: dict[str, Counter[str]] = {}
@@ -46,7 +44,7 @@ def describe(
         "multiply_adds": work.multiply_adds(functions, shapes),
         "engines": [
             describe_engine(segment) | {"ops": dict(ops[segment.name].most_common())}
-            for segment in segments
+            for segment in plan.segments
         ],
         "left_out": outside,
         "gains": _gains(functions),
@@ -57,7 +55,7 @@ def describe(
 
 
 def describe_engine(segment: Segment) -> dict[str, Any]:
-    notes = segment.notes
+    records, total = segment.records, segment.records.multiply_adds
     plans = defaultdict(list)
     for plan in segment.plans:
         plans[plan.profile].append({"target": plan.target, "bytes": len(plan.data)})
@@ -70,26 +68,26 @@ def describe_engine(segment: Segment) -> dict[str, Any]:
             {**dataclasses.asdict(profile), "text": str(profile), "plans": plans[index]}
             for index, profile in enumerate(segment.profiles)
         ],
-        "build_errors": list(notes.get("build_errors", ())),
+        "build_errors": list(records.build_errors),
         "live_requests": segment.live_requests,
-        "algorithm": notes.get("algorithm"),
+        "algorithm": records.algorithm,
         "activations": [
-            {"name": name, "range": limit, **notes.get("histograms", {}).get(name, {})}
-            for name, limit in notes.get("ranges", {}).items()
+            {"name": name, "range": limit, **(_plain(records.histograms.get(name)) or {})}
+            for name, limit in records.ranges.items()
         ],
-        "quantized_share": (
-            notes["quantized_multiply_adds"] / notes["multiply_adds"]
-            if notes.get("multiply_adds")
-            else None
-        ),
+        "quantized_share": records.quantized_multiply_adds / total if total else None,
         "float_layers": [
-            {"node": layer["tf_node"], "reason": layer["reason"]}
-            for layer in notes.get("layers", ())
-            if not layer["quantized"]
+            {"node": layer.tf_node, "reason": layer.reason}
+            for layer in records.layers
+            if not layer.quantized
         ],
-        "budget": notes.get("budget"),
-        "timing": notes.get("timing"),
+        "budget": _plain(records.budget),
+        "timing": _plain(records.timing),
     }
+
+
+def _plain(record: Any) -> dict[str, Any] | None:
+    return record and dataclasses.asdict(record)
 
 
 def left_out(plan: ModelPlan) -> list[dict[str, Any]]:

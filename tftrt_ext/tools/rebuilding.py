@@ -69,7 +69,7 @@ def rebuild(
                 for s in old.segments
             ]
             segments = engines.with_plans(segments, backend=backend, timing_cache=timing_cache)
-            if errors := [e for segment in segments for e in segment.notes.get("build_errors", ())]:
+            if errors := [e for segment in segments for e in segment.records.build_errors]:
                 raise InputError(f"{model} is unchanged, since {errors[0]}")
             new = writing.write_bundle(segments, folder)
             assert new is not None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tftrt_ext import progress, runtime
 from tftrt_ext.core.graph import Ref
+from tftrt_ext.core.records import Timing
 from tftrt_ext.core.segments import Segment
 from tftrt_ext.data.batches import Request
 from tftrt_ext.measure import timing
@@ -24,13 +25,11 @@ from tftrt_ext.savedmodel.splice import Placement, fallback_weights, original_op
 from tftrt_ext.savedmodel.tf_internals import FunctionDef, GraphDef, register_function
 
 
-def keep_winners(
-    plan: ModelPlan, segments: Sequence[Segment], requests: Requests
-) -> tuple[ModelPlan, list[Segment]]:
+def keep_winners(plan: ModelPlan, requests: Requests) -> ModelPlan:
     """A node's time is the sum over its profiles. One that the data never reached is kept."""
     places = {at.segment: (f, at) for f in plan.functions() for at in f.placements}
     winners, losers = [], {}
-    with Staged(plan, segments) as staged, progress.bar(segments, "Timing", unit="node") as pending:
+    with Staged(plan) as staged, progress.bar(plan.segments, "Timing", unit="node") as pending:
         for segment in pending:
             function, at = places[segment.name]
             times = np.zeros(2)
@@ -44,9 +43,9 @@ def keep_winners(
                     f"and its original ops {original:.3g} ms"
                 )
             else:
-                notes = {"timing": {"engine_ms": engine, "original_ms": original}} if engine else {}
-                winners.append(dataclasses.replace(segment, notes={**segment.notes, **notes}))
-    return without_segments(plan, losers), winners
+                timed = Timing(engine, original) if engine else None
+                winners.append(segment.with_records(timing=timed))
+    return dataclasses.replace(without_segments(plan, losers), segments=tuple(winners))
 
 
 def _race(

@@ -1,0 +1,1 @@
+"""One conversion: its state, and the stages in their order."""

@@ -1,0 +1,106 @@
+"""What the stages find out about a segment. A bundle stores it as JSON, which only Python reads.
+
+The field names are that JSON's keys. Give a new field a default, so that older bundles still load.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import types
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Origin:
+    model: str
+    """The hash of the user's graph and weights."""
+    places: tuple[tuple[str, ...], ...]
+    """Each is a signature, then the node and the body's index for each level of control flow."""
+
+
+@dataclass(frozen=True)
+class LiveSettings:
+    precision: str
+    algorithm: str
+    keep_float: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """A tensor's magnitudes, in equal bins from zero to the peak."""
+
+    peak: float
+    counts: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class LayerOutcome:
+    name: str
+    tf_node: str
+    op: str
+    multiply_adds: int | None
+    quantized: bool
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class BudgetResult:
+    """For the whole model. A layer goes by its segment's name and its own."""
+
+    max_error: float
+    metric: str
+    initial_error: float
+    error: float
+    met: bool
+    moved: tuple[tuple[str, str], ...]
+    sensitivity: tuple[tuple[str, str, float], ...]
+    batches: int
+    trials: int
+    held_out: bool
+
+
+@dataclass(frozen=True)
+class Timing:
+    engine_ms: float
+    original_ms: float
+
+
+@dataclass(frozen=True)
+class Records:
+    """docs/calibration.md describes the fields."""
+
+    origin: Origin | None = None
+    live: LiveSettings | None = None
+    algorithm: str | None = None
+    calibrated_on: str | None = None
+    ranges: Mapping[str, float] = field(default_factory=dict)
+    histograms: Mapping[str, Sketch] = field(default_factory=dict)
+    layers: tuple[LayerOutcome, ...] = ()
+    multiply_adds: int = 0
+    quantized_multiply_adds: int = 0
+    equalized: tuple[str, ...] = ()
+    smoothed: tuple[str, ...] = ()
+    budget: BudgetResult | None = None
+    timing: Timing | None = None
+    build_errors: tuple[str, ...] = ()
+
+    def to_json(self) -> str:
+        stated = {key: value for key, value in dataclasses.asdict(self).items() if value}
+        return json.dumps(stated, default=lambda number: number.tolist())
+
+
+def parse(kind: Any, value: Any) -> Any:
+    """A JSON value as the annotated type. Keys that only a later release knows are skipped."""
+    inner = typing.get_args(kind)
+    if value is not None and isinstance(kind, types.UnionType):
+        return parse(inner[0], value)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        hints = typing.get_type_hints(kind)
+        return kind(**{k: parse(hints[k], v) for k, v in dict(value).items() if k in hints})
+    if isinstance(value, dict):
+        return {key: parse(inner[1], item) for key, item in value.items()}
+    return tuple(parse(inner[0], item) for item in value) if isinstance(value, list) else value
