@@ -12,7 +12,6 @@ import numpy as np
 import tftrt_ext
 from benchmarks.accuracy import answer, inspection, models, samples
 from tftrt_ext import bundle
-from tftrt_ext.calibration.budget import cosine_distances
 from tftrt_ext.core.segments import Segment
 
 _COLUMNS = (
@@ -54,7 +53,7 @@ def data(name: str, images: Path | None, part: str) -> list[samples.Batches]:
 
 
 def figures(actual: np.ndarray, expected: np.ndarray) -> list[str]:
-    distances = cosine_distances(expected, actual, shortest=2)
+    distances = answer.cosine_distances(expected, actual)
     # An offset that all logits share changes no probability, but shrinks a cosine distance.
     centred = [(logits - logits.mean(1, keepdims=True)).ravel() for logits in (expected, actual)]
     agrees = actual.argmax(1) == expected.argmax(1)
@@ -62,10 +61,10 @@ def figures(actual: np.ndarray, expected: np.ndarray) -> list[str]:
     clear = first - second > _CLEAR_MARGIN
     return [
         f"{np.linalg.norm(actual - expected) / np.linalg.norm(expected):.2g}",
-        f"{cosine_distances(expected.ravel(), actual.ravel())[0]:.2g}",
+        f"{answer.cosine_distances(expected.ravel(), actual.ravel())[0]:.2g}",
         f"{distances.mean():.2g}",
         f"{distances.max():.2g}",
-        f"{cosine_distances(*centred)[0]:.2g}",
+        f"{answer.cosine_distances(*centred)[0]:.2g}",
         f"{agrees.mean():.1%}",
         f"{agrees[clear].sum()} of {clear.sum()}",
     ]

@@ -33,6 +33,13 @@ def logits(model: Path, batches: list[dict[str, np.ndarray]]) -> np.ndarray:
     return np.concatenate([value for answer in answers for value in answer.values()])
 
 
+def cosine_distances(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """By the textbook's formula, for each example, so that it owes nothing to the package."""
+    rows = (np.atleast_2d(x).astype(np.float64) for x in (expected, actual))
+    a, b = (x.reshape(len(x), -1) for x in rows)
+    return 1 - np.sum(a * b, 1) / (np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1))
+
+
 def _main(model: Path, file: Path) -> None:
     import tftrt_ext
 

@@ -11,7 +11,6 @@ import tensorflow as tf
 import tftrt_ext
 from benchmarks.accuracy import answer
 from tftrt_ext import bundle
-from tftrt_ext.calibration.budget import cosine_distances
 
 _COMMON, _RARE = 16, 32
 
@@ -60,7 +59,7 @@ def main() -> None:
             )
             for shape, got, wanted in halves:
                 error = np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
-                distance = cosine_distances(wanted, got).mean()
+                distance = answer.cosine_distances(wanted, got).mean()
                 print(f"| {label} | {shape} | {error:.2g} | {distance:.2g} |", flush=True)
 
 

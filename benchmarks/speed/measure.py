@@ -12,6 +12,7 @@ import tensorflow as tf
 
 import tftrt_ext
 from benchmarks.speed import artifacts, ceiling, contenders, kernels, processes
+from tftrt_ext.measure import metrics
 from tftrt_ext.tools import checks
 
 _LIMITS = {"int8": 1e-2, "": 1e-3}
@@ -35,8 +36,8 @@ class Race:
                 if not name.startswith("trivial"):
                     answers = [contender.answer(index) for index in range(len(batches))]
                     expected = expected or answers
-                    pairs = zip(answers, expected, strict=True)
-                    error = np.max([checks.compare(*pair)["error"] for pair in pairs])
+                    pairs = zip(expected, answers, strict=True)
+                    error = np.max([metrics.distance(*pair).values for pair in pairs])
                 contender.waited(max(_WARM_UP, len(batches)))
                 contender.queued(max(_WARM_UP, len(batches)))
                 self._rows[name], self._ready[name] = {"error": error}, contender

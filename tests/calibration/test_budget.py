@@ -13,7 +13,9 @@ from tests.calibration.nets import Net, batches, calibrate, run
 from tests.precision.test_forms import build_with_rtx
 from tftrt_ext import calibration, precision
 from tftrt_ext.calibration import budget
+from tftrt_ext.calibration.state import HoldOut
 from tftrt_ext.errors import InputError, TftrtWarning
+from tftrt_ext.measure import metrics
 
 DATA = batches(4, 16, 4, 4, count=8)
 
@@ -34,7 +36,7 @@ def fragile_chain():
 
 
 def distance(segment, x):
-    return budget.cosine_distances(run(segment, "float", x), run(segment, "weak", x)).mean()
+    return metrics.distance(run(segment, "float", x), run(segment, "weak", x), len(x)).values.mean()
 
 
 def test_only_the_fragile_layers_move():
@@ -96,7 +98,7 @@ def test_one_batch_cannot_be_held_out():
 def test_a_new_extreme_shape_is_never_held_out():
     lengths = [4, 9, 2, 5, 5, 5, 30, 5, 5]
     data = [("key", {"x": np.zeros(length)}) for length in lengths]
-    held_out = budget.HoldOut(len(data))
+    held_out = HoldOut(len(data))
     assert [len(batch["x"]) for _, batch in held_out.split(data)] == [4, 9, 2, 5, 5, 30, 5]
     assert [len(batch["x"]) for _, batch in held_out.batches] == [5, 5]
 
@@ -121,13 +123,3 @@ def test_the_search_prunes_a_misleading_ranking():
 
     assert budget.fewest(list(range(100)), suffices) == [3, 40, 77]
     assert len(trials) < 35
-
-
-def test_cosine_distance_edge_cases():
-    def mean(a, b):
-        return budget.cosine_distances(np.array(a), np.array(b), shortest=2).mean()
-
-    assert mean([[1.0, 0], [0, 0]], [[0.0, 1], [0, 0]]) == 0.5
-    assert mean([[1.0, -np.inf]], [[2.0, -np.inf]]) == 0
-    assert mean([[1.0, 2]], [[1.0, np.nan]]) == mean([[1.0, 2]], [[0.0, 0]]) == 1
-    assert mean([[1.0], [2.0]], [[2.0], [1.0]]) == pytest.approx(0.2)

@@ -59,7 +59,7 @@ def test_a_pipe_is_parsed_once_and_left_as_it_was(path, monkeypatch):
 
     pipe, parsed, parse = Pipe(), [], cache._parse
     pipe.read = io.BytesIO(path.read_bytes()).read
-    monkeypatch.setattr(cache, "_parse", lambda document: parsed.append(1) or parse(document))
+    monkeypatch.setattr(cache, "_parse", lambda *given: parsed.append(1) or parse(*given))
     settings, segments = calibration.Settings("INT8", cache=pipe), [residual_net()]
     assert not calibration.needs_data(segments, settings)
     shapes = calibration.cached_shapes(segments, settings)

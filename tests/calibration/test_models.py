@@ -3,6 +3,7 @@
 import gc
 import os
 import tempfile
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +14,7 @@ import tftrt_ext
 from tests import support
 from tests.calibration.nets import batches, quantized
 from tests.support import call, convert, counting, relative_error, segments_of
+from tftrt_ext.calibration import observer
 
 SPEC = tf.TensorSpec((None, None, None, 16), name="x")
 DATA = batches(2, 8, 8, 16, count=6) + batches(1, 12, 6, 16, count=1)
@@ -135,6 +137,37 @@ def test_live_calibration_switches_after_n_requests(where, source, tmp_path):
     del model
     gc.collect()
     model = tf.saved_model.load(str(converted))
+    answer(model)
+    assert 2e-3 < relative_error(answer(model), original(source)) < 0.05
+
+
+def test_live_calibration_reports_a_refused_graph_once(source, monkeypatch):
+    attempts = []
+
+    def refuse(model):
+        attempts.append(model)
+        raise RuntimeError("no such kernel")
+
+    converted = convert(source, DATA, precision_mode="INT8", live_calibration_requests=2)
+    monkeypatch.setattr(observer, "onnx_runtime", types.SimpleNamespace(session=refuse))
+    model = tf.saved_model.load(str(converted))
+    with pytest.warns(tftrt_ext.TftrtWarning, match="stays in FP32.*no such kernel") as caught:
+        answers = [answer(model) for _ in range(4)]
+    assert len(attempts) == sum(w.category is tftrt_ext.TftrtWarning for w in caught) == 1
+    assert relative_error(answers[-1], original(source)) < 1e-3
+
+
+def test_live_calibration_outlasts_malformed_requests(tmp_path):
+    source = support.save_function(
+        tmp_path / "model", lambda x: convolve(tf.reshape(x, (2, 8, 8, 16)), 0), SPEC
+    )
+    converted = convert(source, DATA[:1], precision_mode="INT8", live_calibration_requests=1)
+    model = tf.saved_model.load(str(converted))
+    with pytest.warns(tftrt_ext.TftrtWarning, match="skips some requests") as caught:
+        for _ in range(2):
+            with pytest.raises(tf.errors.InvalidArgumentError):
+                call(model, DATA[-1])
+    assert sum("skips" in str(warning.message) for warning in caught) == 1
     answer(model)
     assert 2e-3 < relative_error(answer(model), original(source)) < 0.05
 

@@ -4,7 +4,6 @@ import signal
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -15,7 +14,6 @@ from tests.test_docs import code_words
 from tftrt_ext.data import warmup
 from tftrt_ext.lowering import registry
 from tftrt_ext.savedmodel import locate
-from tftrt_ext.tools import checks
 from tftrt_ext_cli import diagnosis, main
 
 
@@ -104,13 +102,6 @@ def test_verify_and_bench_fail_on_a_fallback(cli, models, tmp_path):
     assert "fell back 1 time(s): no_profile" in found["problems"][0]
     printed = cli("bench", tmp_path / "m", "--shape", "3x8x8x3", status=1).stdout
     assert "fell back" in printed and "times the speed" not in printed
-
-
-def test_the_error_sees_a_wrong_scale_a_new_nan_and_a_changed_label():
-    assert checks.compare(np.float32([2, 4]), np.float32([1, 2]))["error"] == pytest.approx(0.25)
-    assert checks.compare(np.float32([np.nan, 1]), np.float32([1, 1]))["error"] == np.inf
-    assert checks.compare(np.float32([-np.inf, 1]), np.float32([-np.inf, 1]))["error"] == 0
-    assert checks.compare(np.int32([1, 2]), np.int32([1, 3]))["error"] == 0.5
 
 
 def test_bench_needs_only_the_converted_model(cli, int8):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import hashlib
 import io
 import json
@@ -26,6 +27,7 @@ from tftrt_ext.core.profiles import Shapes
 from tftrt_ext.errors import InputError
 
 File = str | os.PathLike[str] | IO[Any]
+TensorRTRanges = dict[str, float]
 
 _MAGIC = "tftrt_ext calibration cache"
 _VERSION = 1
@@ -63,16 +65,6 @@ class Cache:
     """The result of the error budget's search, so that a second build need not repeat it."""
 
 
-@dataclass(frozen=True)
-class TensorRTCache:
-    ranges: Mapping[str, float]
-
-
-def describe(file: File) -> str:
-    name = os.fspath(file) if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
-    return f"The calibration cache {name!r}" if isinstance(name, str) else "The calibration cache"
-
-
 def check_file(file: Any, subject: str, method: str = "read") -> None:
     if not (isinstance(file, str | os.PathLike) or hasattr(file, method)):
         raise InputError(f"{subject} must be a path or a file object, not {file!r}.")
@@ -80,69 +72,50 @@ def check_file(file: Any, subject: str, method: str = "read") -> None:
         raise InputError(f"{subject} is a closed file: {file!r}. Keep it open, or pass its path.")
 
 
-class CacheReader:
-    """Looks at the file each time, and parses it again only if it has changed."""
+class CacheFile:
+    """It is read afresh each time, and parsed again only if it has changed."""
 
     def __init__(self, file: File) -> None:
         self._file, self._text = file, ""
-        self._parsed: Cache | TensorRTCache | None = None
+        self._parse = functools.lru_cache(maxsize=1)(_parse)
 
-    def read(self) -> Cache | TensorRTCache | None:
-        """None if the file is missing or empty."""
+    def __str__(self) -> str:
         file = self._file
-        check_file(file, "A calibration cache")
+        name = os.fspath(file) if isinstance(file, str | os.PathLike) else getattr(file, "name", 0)
+        return "The calibration cache" + (f" {name!r}" if isinstance(name, str) else "")
+
+    def read(self) -> Cache | TensorRTRanges | None:
+        """None if the file is missing or empty."""
+        check_file(self._file, "A calibration cache")
         try:
-            self._text, before = _read_text(file, self._text), self._text
-            if self._text != before or self._parsed is None:
-                self._parsed = None  # A text that fails must not pass for the last good one.
-                self._parsed = _parse_text(file, self._text)
-            return self._parsed
+            self._text = _read_text(self._file, self._text)
+            return self._parse(self._text, str(self)) if self._text else None
         except InputError:
             raise
         except OSError as error:
-            raise InputError(f"{describe(file)} cannot be read: {error}") from error
+            raise InputError(f"{self} cannot be read: {error}") from error
         except _DAMAGE as error:
             raise InputError(
-                f"{describe(file)} is truncated, damaged or foreign: {error}. "
+                f"{self} is truncated, damaged or foreign: {error}. "
                 "Delete it to calibrate again, or name another file."
             ) from error
 
+    def read_ours(self) -> Cache:
+        cache = self.read()
+        if cache is None:
+            raise InputError(f"{self} is missing or empty. build() writes it.")
+        if not isinstance(cache, Cache):
+            raise InputError(
+                f"{self} is in TensorRT's format, which holds no statistics. "
+                "Use a cache that build() wrote."
+            )
+        return cache
 
-def _parse_text(file: File, text: str) -> Cache | TensorRTCache | None:
-    if not text:
-        return None
-    if text.startswith("TRT-"):
-        return _parse_tensorrt(text)
-    if _MAGIC not in text[:64]:
-        raise ValueError("it is neither this package's format nor TensorRT's")
-    document = json.loads(text)
-    if document["version"] <= _VERSION:
-        return _parse(document)
-    raise InputError(
-        f"{describe(file)} has version {document['version']}, and this release reads up to "
-        f"{_VERSION}. Upgrade tftrt_ext, or name another file."
-    )
-
-
-def write(file: File, cache: Cache) -> None:
-    content = {
-        "model": cache.model,
-        "algorithm": cache.algorithm,
-        "budget": cache.budget,
-        "segments": [
-            {
-                "places": entry.places,
-                "inputs": entry.inputs,
-                "outputs": entry.outputs,
-                "aliases": entry.aliases,
-                "ranges": entry.ranges,
-                **_encode(entry.statistics),
-            }
-            for entry in cache.entries
-        ],
-    }
-    header = {"format": _MAGIC, "version": _VERSION, "sha256": _checksum(content)}
-    _write_text(file, json.dumps(header | content) + "\n")
+    def write(self, cache: Cache) -> None:
+        content = {"model": cache.model, "algorithm": cache.algorithm, "budget": cache.budget}
+        whole = content | {"segments": [_encode(entry) for entry in cache.entries]}
+        header = {"format": _MAGIC, "version": _VERSION, "sha256": _checksum(whole)}
+        _write_text(self._file, json.dumps(header | whole) + "\n")
 
 
 def merge_calibration_caches(sources: Iterable[File], destination: File) -> None:
@@ -151,19 +124,19 @@ def merge_calibration_caches(sources: Iterable[File], destination: File) -> None
         raise InputError(f"sources must be a list of caches, not the one path {sources!r}.")
     check_file(destination, "destination", "write")
     merged: Cache | None = None
-    for source in sources:
-        cache = _read_ours(source)
+    for source in map(CacheFile, sources):
+        cache = source.read_ours()
         if merged is None:
             merged = Cache(cache.model, cache.entries, cache.algorithm)
             continue
         if cache.model != merged.model:
             raise InputError(
-                f"{describe(source)} was made for another graph than the first cache. "
+                f"{source} was made for another graph than the first cache. "
                 "Merge only caches of one model."
             )
         if [entry.layout for entry in cache.entries] != [entry.layout for entry in merged.entries]:
             raise InputError(
-                f"{describe(source)} has other engine nodes than the first cache. "
+                f"{source} has other engine nodes than the first cache. "
                 "Merge only caches that one release made with the same options."
             )
         for whole, part in zip(merged.entries, cache.entries, strict=True):
@@ -172,31 +145,19 @@ def merge_calibration_caches(sources: Iterable[File], destination: File) -> None
         raise InputError("There are no caches to merge. Give at least one.")
     for entry in merged.entries:
         entry.ranges = algorithms.choose_ranges(entry.statistics, merged.algorithm)
-    write(destination, merged)
+    CacheFile(destination).write(merged)
 
 
 def write_tensorrt_calibration_cache(source: File, destination: File) -> None:
     """Write the ranges of one of our caches in TensorRT's text format."""
     check_file(destination, "destination", "write")
     ranges: dict[str, float] = {}
-    for entry in _read_ours(source).entries:
+    for entry in CacheFile(source).read_ours().entries:
         for tensor, limit in entry.ranges.items():
             name = entry.aliases.get(tensor, [tensor])[0]
             ranges[name] = max(limit, ranges.get(name, 0.0))
     lines = [f"{name}: {struct.pack('>f', limit / 127).hex()}\n" for name, limit in ranges.items()]
     _write_text(destination, "TRT-8600-EntropyCalibration2\n" + "".join(lines))
-
-
-def _read_ours(file: File) -> Cache:
-    cache = CacheReader(file).read()
-    if cache is None:
-        raise InputError(f"{describe(file)} is missing or empty. build() writes it.")
-    if not isinstance(cache, Cache):
-        raise InputError(
-            f"{describe(file)} is in TensorRT's format, which holds no statistics. "
-            "Use a cache that build() wrote."
-        )
-    return cache
 
 
 def _read_text(file: File, earlier: str) -> str:
@@ -242,7 +203,7 @@ def _write_text(file: File, text: str) -> None:
     file.flush()
 
 
-def _parse_tensorrt(text: str) -> TensorRTCache:
+def _parse_tensorrt(text: str) -> TensorRTRanges:
     header, *lines = text.splitlines()
     if not _TENSORRT_HEADER.fullmatch(header.strip()):
         raise ValueError("its first line is not TRT-<version>-<calibrator>")
@@ -258,7 +219,7 @@ def _parse_tensorrt(text: str) -> TensorRTCache:
         if not 0 <= scale < math.inf:
             raise ValueError(f"the scale on line {number} is {scale}")
         ranges[match[1]] = scale * 127 or 1.0
-    return TensorRTCache(ranges)
+    return ranges
 
 
 def _checksum(content: Mapping[str, Any]) -> str:
@@ -273,8 +234,9 @@ def _unpack(text: str, dtype: str) -> np.ndarray:
     return np.frombuffer(zlib.decompress(base64.b64decode(text)), dtype)
 
 
-def _encode(seen: Statistics) -> dict[str, Any]:
-    return {
+def _encode(entry: CachedSegment) -> dict[str, Any]:
+    seen = entry.statistics
+    return {key: value for key, value in vars(entry).items() if value is not seen} | {
         "shapes": list(seen.shapes.items()),
         "peaks": seen.peaks,
         "coarseness": seen.coarseness,
@@ -289,7 +251,17 @@ def _encode(seen: Statistics) -> dict[str, Any]:
     }
 
 
-def _parse(document: dict[str, Any]) -> Cache:
+def _parse(text: str, subject: str) -> Cache | TensorRTRanges:
+    if text.startswith("TRT-"):
+        return _parse_tensorrt(text)
+    if _MAGIC not in text[:64]:
+        raise ValueError("it is neither this package's format nor TensorRT's")
+    document = json.loads(text)
+    if document["version"] > _VERSION:
+        raise InputError(
+            f"{subject} has version {document['version']}, and this release reads up to "
+            f"{_VERSION}. Upgrade tftrt_ext, or name another file."
+        )
     content = {k: v for k, v in document.items() if k not in ("format", "version", "sha256")}
     if _checksum(content) != document["sha256"]:
         raise ValueError("its checksum does not match")

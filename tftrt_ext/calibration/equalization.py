@@ -7,12 +7,14 @@ al., 2019). One scale then suits all channels, and the engine does no more work 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
+from tftrt_ext.calibration.quantization import Quantization
+from tftrt_ext.calibration.state import Calibration
 from tftrt_ext.calibration.statistics import Channels
 from tftrt_ext.precision.editing import (
     FLOAT,
@@ -36,7 +38,7 @@ _ALLOWED_WEIGHTS = 1 << 18
 
 
 @dataclass
-class _Stream:
+class _Chain:
     """Tensors that must share their factors, with the convolutions that write and read them."""
 
     values: list[ir.Value] = field(default_factory=list)
@@ -48,39 +50,43 @@ class _Stream:
         return sum(_kernel(node).size for node in (*self.writers, *self.readers))
 
 
-def equalize(
-    model: ir.Model,
-    layers: Collection[str],
-    channels: Mapping[str, Channels],
-    ranges: Mapping[str, float],
-) -> tuple[ir.Model, dict[str, np.ndarray]]:
-    """The new graph, and what each of its changed tensors is divided by, for each channel."""
-    editor = Editor(model)
+def equalize(calibration: Calibration) -> None:
+    for q in calibration.quantizations if calibration.settings.precision == "INT8" else ():
+        _equalize(q)
+
+
+def _equalize(q: Quantization) -> None:
+    editor = Editor(q.model)
     options = []
-    for stream in _streams(editor.graph, frozenset(layers)):
-        inputs = [operand(node, 0).name for node in stream.readers]
-        if all(name in channels and name in ranges for name in inputs):
-            saved, factors = _best_factors(stream, channels, ranges)
+    for chain in _chains(editor.graph, frozenset(layer.name for layer in q.chosen())):
+        inputs = [operand(node, 0).name for node in chain.readers]
+        if all(n in q.channels and n in q.measured and n not in q.trained for n in inputs):
+            saved, factors = _best_factors(chain, q.channels, q.measured)
             if saved:
-                options.append((saved / stream.size, stream, factors))
+                options.append((saved / chain.size, chain, factors))
 
     stored = (value.const_value for value in editor.graph.initializers.values())
     weights = sum(tensor.size for tensor in stored if tensor is not None)
     allowance = max(_ALLOWED_WEIGHTS, _ALLOWED_SHARE * weights)
-    divided = {}
-    for _, stream, factors in sorted(options, key=lambda option: -option[0]):
-        if stream.size <= allowance:
-            allowance -= stream.size
-            _rescale(editor, stream, factors)
-            divided.update({name_of(value): factors for value in stream.values})
-    return (editor.finish() if divided else model), divided
+    divided: dict[str, np.ndarray] = {}
+    for _, chain, factors in sorted(options, key=lambda option: -option[0]):
+        if chain.size <= allowance:
+            allowance -= chain.size
+            _rescale(editor, chain, factors)
+            divided.update({name_of(value): factors for value in chain.values})
+    if divided:
+        q.model = editor.finish()
+    for name in divided.keys() & q.channels.keys() & q.ranges.keys():
+        q.channels[name] = seen = q.channels[name].divided_by(divided[name])
+        q.ranges[name] = min(q.ranges[name], float(seen.peak.max()))
+        q.equalized.append(name)
 
 
 def _kernel(node: ir.Node) -> np.ndarray:
     return np.asarray(constant(node.inputs[1]))
 
 
-def _streams(graph: ir.Graph, layers: frozenset[str]) -> list[_Stream]:
+def _chains(graph: ir.Graph, layers: frozenset[str]) -> list[_Chain]:
     def is_rescalable(node: ir.Node | None) -> bool:
         return (
             node is not None
@@ -93,17 +99,17 @@ def _streams(graph: ir.Graph, layers: frozenset[str]) -> list[_Stream]:
     seen: set[ir.Value] = set()
     found = []
     for start in (node.outputs[0] for node in graph if is_rescalable(node)):
-        stream, waiting, is_closed = _Stream(), [start], True
+        chain, waiting, is_closed = _Chain(), [start], True
         while waiting:
             value = waiting.pop()
             if value in seen:
                 continue
             seen.add(value)
-            stream.values.append(value)
+            chain.values.append(value)
             is_closed &= not value.is_graph_output()
             producer = value.producer()
-            for node, role in [(producer, stream.writers)] + [
-                (reader, stream.readers) for reader, _ in readers(value)
+            for node, role in [(producer, chain.writers)] + [
+                (reader, chain.readers) for reader, _ in readers(value)
             ]:
                 if node is not None and node.op_type in _HOMOGENEOUS:
                     waiting += [*operands(node), node.outputs[0]]
@@ -111,8 +117,8 @@ def _streams(graph: ir.Graph, layers: frozenset[str]) -> list[_Stream]:
                     role.append(node)
                 else:
                     is_closed = False
-        if is_closed and stream.readers and len({len(_kernel(n)) for n in stream.writers}) == 1:
-            found.append(stream)
+        if is_closed and chain.readers and len({len(_kernel(n)) for n in chain.writers}) == 1:
+            found.append(chain)
     return found
 
 
@@ -123,13 +129,13 @@ def _by_input_channel(node: ir.Node) -> np.ndarray:
 
 
 def _best_factors(
-    stream: _Stream, channels: Mapping[str, Channels], ranges: Mapping[str, float]
+    chain: _Chain, channels: Mapping[str, Channels], ranges: Mapping[str, float]
 ) -> tuple[float, np.ndarray]:
     """The factors, and the relative noise power that they save: 0 if too little."""
 
     def noise(factors: np.ndarray | None) -> float:
         total = 0.0
-        for node in stream.readers:
+        for node in chain.readers:
             name, kernel = name_of(operand(node, 0)), _by_input_channel(node)
             seen, limit = channels[name], ranges[name]
             power = (seen.squares / seen.count).reshape(len(kernel), 1, -1, 1)
@@ -143,7 +149,7 @@ def _best_factors(
             total += (from_input + from_weights * kernel.shape[3]) / signal if signal else 0
         return float(total)
 
-    peaks = np.max([channels[name_of(operand(node, 0))].peak for node in stream.readers], axis=0)
+    peaks = np.max([channels[name_of(operand(node, 0))].peak for node in chain.readers], axis=0)
     # Channels are only ever turned down, and a quiet one is not trusted to stay quiet.
     floor = max(np.median(peaks), peaks.max() / _MOST_SPREAD)
     if not floor:
@@ -154,15 +160,15 @@ def _best_factors(
     return (before - after if after * _WORTHWHILE_GAIN < before else 0.0), best
 
 
-def _rescale(editor: Editor, stream: _Stream, factors: np.ndarray) -> None:
+def _rescale(editor: Editor, chain: _Chain, factors: np.ndarray) -> None:
     def replace(node: ir.Node, index: int, array: np.ndarray) -> None:
         node.replace_input_with(index, editor.constant(f"{node.name}/equalized", array))
 
-    for node in stream.writers:
+    for node in chain.writers:
         for index, value in list(enumerate(operands(node)))[1:]:
             array = np.asarray(constant(value))
             replace(node, index, array / factors.reshape(-1, *[1] * (array.ndim - 1)))
-    for node in stream.readers:
+    for node in chain.readers:
         kernel = _by_input_channel(node)
         scaled = kernel * factors.reshape(len(kernel), 1, -1, 1)
         replace(node, 1, scaled.reshape(_kernel(node).shape))

@@ -5,20 +5,19 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-import tempfile
 from collections import deque
 from collections.abc import Collection, Sequence
-from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 
-from tftrt_ext import bundle, runtime
+from tftrt_ext import runtime
 from tftrt_ext.calibration.observer import Observer, Probe
 from tftrt_ext.calibration.statistics import BINS, Channels, Histogram
 from tftrt_ext.core.profiles import Profile, Shapes
 from tftrt_ext.core.records import Records
 from tftrt_ext.core.segments import Binding, EngineOptions, Form, Segment, shapes_of
+from tftrt_ext.export import writing
 from tftrt_ext.precision.editing import name_of
 
 
@@ -91,11 +90,7 @@ class GpuObserver(Observer):
             live_requests=0,
             records=Records(),
         )
-        with contextlib.ExitStack() as resources:
-            folder = resources.enter_context(tempfile.TemporaryDirectory(prefix="tftrt-probe-"))
-            written = bundle.write(Path(folder) / "probe", [watched])
-            self._loaded = resources.enter_context(runtime.load(written))
-            self._resources = resources.pop_all()
+        self._loaded = self._resources.enter_context(writing.loaded([watched]))
 
     def __call__(self, inputs: Sequence[np.ndarray]) -> None:
         self._queue.append(inputs)

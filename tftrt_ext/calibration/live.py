@@ -7,20 +7,20 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import tempfile
 import threading
 from pathlib import Path
 
 import numpy as np
 
 from tftrt_ext import bundle, runtime
-from tftrt_ext.calibration import cache, matching
+from tftrt_ext.calibration import cache, matching, steps
 from tftrt_ext.calibration.observer import Observer, Probe
-from tftrt_ext.calibration.quantization import Quantization
 from tftrt_ext.calibration.settings import Settings
+from tftrt_ext.calibration.state import Calibration
 from tftrt_ext.calibration.statistics import Statistics
 from tftrt_ext.core.segments import Segment
 from tftrt_ext.errors import InputError, StateError
+from tftrt_ext.export import writing
 
 
 class _Node:
@@ -30,29 +30,29 @@ class _Node:
         self.statistics = Statistics()
         self.lock = threading.Lock()
         self._recorder: tuple[Segment, Observer] | None = None
-        self._switching = False
-        self._failed = False
+        self._is_paused = False
+        """While it switches, and for good once that or the graph has failed."""
 
     def request(self, key: str, path: str, inputs: list[np.ndarray]) -> None:
-        if self._switching or self._failed or not all(np.size(array) for array in inputs):
+        if self._is_paused or not all(np.size(array) for array in inputs):
             return
         with self.lock:
-            if self._switching:
+            if self._is_paused:
                 return
             segment, observer = self._recorder = self._recorder or self._start(key, path)
             if self.statistics.shapes.total() < segment.live_requests:
+                was_reported = observer.failure is not None
                 observer(inputs)  # A malformed request is not counted.
+                self._is_paused = observer.is_refused
+                if observer.failure is not None and not was_reported:
+                    result = "stays in FP32" if observer.is_refused else "skips some requests"
+                    steps.warn(f"{segment.name} {result}. ONNX Runtime says: {observer.failure}")
             if self.statistics.shapes.total() < segment.live_requests:
                 return
-            self._switching, self._recorder = True, None
+            self._is_paused, self._recorder = True, None
         observer.close()
-        try:
-            self._switch(key, segment)
-        except BaseException:
-            self._failed = True
-            raise
-        finally:
-            self._switching = False
+        self._switch(key, segment)
+        self._is_paused = False
 
     def _start(self, key: str, path: str) -> tuple[Segment, Observer]:
         stored = bundle.read(path)
@@ -62,16 +62,15 @@ class _Node:
         return segment, observer
 
     def _switch(self, key: str, segment: Segment) -> None:
-        settings = _settings(segment)
-        quantized = Quantization(
-            segment, settings, self.statistics, self.statistics.shapes
-        ).finish()
-        quantized = dataclasses.replace(quantized, plans=(), fallback_weights=())
+        calibration = Calibration([segment], _settings(segment))
+        (q,) = calibration.quantizations
+        q.statistics, q.shapes = self.statistics, self.statistics.shapes
+        for step in steps.STEPS:
+            step(calibration)
         # The runtime keeps the file open for as long as the node needs it.
-        with (
-            tempfile.TemporaryDirectory(prefix="tftrt-live-") as folder,
-            runtime.load(bundle.write(Path(folder) / "calibrated", [quantized])) as loaded,
-        ):
+        with writing.loaded(
+            [dataclasses.replace(q.finish(), plans=(), fallback_weights=())]
+        ) as loaded:
             runtime.redirect(key, loaded, segment.name)
 
 
@@ -112,4 +111,4 @@ def save_live_calibration(model: str | os.PathLike[str], destination: cache.File
             f"This process has recorded no request to {os.fspath(model)!r}. Call it first."
         )
     algorithm = _settings(live[0][1]).range_algorithm
-    cache.write(destination, matching.to_cache(observed, algorithm))
+    cache.CacheFile(destination).write(matching.to_cache(observed, algorithm))

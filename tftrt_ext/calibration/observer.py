@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -85,7 +84,7 @@ def channel_axes(model: ir.Model, tensors: set[str]) -> dict[str, int]:
 
 
 class Observer:
-    """Gathers a segment's statistics with ONNX Runtime. Several threads may call it at once."""
+    """Gathers a segment's statistics with ONNX Runtime. Call it from one thread at a time."""
 
     device = "CPU"
 
@@ -93,22 +92,25 @@ class Observer:
         self.statistics = Statistics()
         self.failure: str | None = None
         """Why a request could not be observed, if any could not."""
+        self.is_refused = False
+        """Whether it is the graph that ONNX Runtime refuses. It is then not tried again."""
         self._segment, self._probe = segment, probe
         self._session: Any = None
-        self._lock = threading.Lock()
 
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
         """Record a request, and return the float graph's answer to it."""
-        with self._lock:
-            try:
-                self._session = self._session or onnx_runtime.session(self._probe.model)
-                outputs = self._session.run(None, feed(self._segment, inputs))
-            except Exception as error:  # ONNX Runtime's errors share no other base.
-                # Some of its kernels refuse an empty tensor, which has nothing to record anyway.
-                if all(np.size(array) for array in inputs):
-                    self.failure = str(error)
-                return None
-            self.statistics.merge(self._probe.reduce(shapes_of(self._segment, inputs), outputs))
+        if self.is_refused:
+            return None
+        try:
+            self._session = self._session or onnx_runtime.session(self._probe.model)
+            outputs = self._session.run(None, feed(self._segment, inputs))
+        except Exception as error:  # ONNX Runtime's errors share no other base.
+            self.is_refused = self._session is None
+            # Some of its kernels refuse an empty tensor, which has nothing to record anyway.
+            if self.is_refused or all(np.size(array) for array in inputs):
+                self.failure = str(error)
+            return None
+        self.statistics.merge(self._probe.reduce(shapes_of(self._segment, inputs), outputs))
         return outputs[: len(self._segment.outputs)]
 
     def drain(self) -> None:

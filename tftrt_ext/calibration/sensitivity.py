@@ -3,55 +3,46 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from tftrt_ext.calibration.quantization import Quantization
-from tftrt_ext.core.segments import feed
+from tftrt_ext.calibration.state import Calibration
 from tftrt_ext.data.batches import Batch
-from tftrt_ext.measure.runs import Runnable
+from tftrt_ext.measure import runs
 from tftrt_ext.precision.editing import FLOAT, Editor, name_of
 from tftrt_ext.precision.quantize import quantize
-from tftrt_ext.runtime.backends import onnx_runtime
 
 
 def measure(
-    staged: Runnable,
-    quantizations: Mapping[str, Quantization],
-    batches: Sequence[tuple[str, Batch]],
+    calibration: Calibration, batches: Sequence[tuple[str, Batch]]
 ) -> dict[tuple[str, str], float]:
     """(segment, layer) -> the power of its error, relative to that of its output."""
     totals = {
-        name: np.zeros(2 * len(quantization.layers)) for name, quantization in quantizations.items()
+        (q.name, at.name): np.zeros(2) for q in calibration.quantizations for at in q.chosen()
     }
-    sessions = {
-        name: onnx_runtime.session(_with_twins(quantization))
-        for name, quantization in quantizations.items()
-        if quantization.layers
+
+    def recording(q: Quantization) -> runs.Hook:
+        answer, count = runs.simulated(q.segment, _with_twins(q)), len(q.segment.outputs)
+        own = [total for (name, _), total in totals.items() if name == q.name]
+
+        def record(inputs: list[np.ndarray]) -> list[np.ndarray] | None:
+            outputs = answer(inputs) or []
+            for total, powers in zip(own, np.reshape(outputs[count:], (-1, 2)), strict=False):
+                total += powers
+            return outputs[:count] or None
+
+        return record
+
+    hooks = {
+        q.name: recording(q) if q.chosen() else runs.original_ops for q in calibration.quantizations
     }
-    lock = threading.Lock()
-
-    def record(name: str, inputs: list[np.ndarray]) -> list[np.ndarray] | None:
-        if name not in sessions or not all(np.size(array) for array in inputs):
-            return None
-        segment = quantizations[name].segment
-        outputs = sessions[name].run(None, feed(segment, inputs))
-        with lock:
-            totals[name] += np.array(outputs[len(segment.outputs) :])
-        return outputs[: len(segment.outputs)]
-
-    for key, batch in batches:
-        staged.call(key, batch, {name: functools.partial(record, name) for name in quantizations})
+    runs.run(calibration.staged, batches, hooks, "Ranking layers")
     return {
-        (name, layer.name): float(np.nan_to_num(noise / signal)) if signal else 0.0
-        for name, quantization in quantizations.items()
-        for layer, (noise, signal) in zip(
-            quantization.layers, totals[name].reshape(-1, 2), strict=True
-        )
+        at: float(np.nan_to_num(noise / signal)) if signal else 0.0
+        for at, (noise, signal) in totals.items()
     }
 
 
@@ -59,7 +50,7 @@ def _with_twins(quantization: Quantization) -> ir.Model:
     """The float graph, with a quantized twin and two sums of squares beside each layer."""
     editor = Editor(quantization.model)
     twins = []
-    for layer in quantization.layers:
+    for layer in quantization.chosen():
         node = editor.nodes[layer.name]
         exact = node.outputs[0]
         result = ir.val(editor.fresh(f"{exact.name}/twin"), exact.dtype, exact.shape)

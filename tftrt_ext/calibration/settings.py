@@ -5,19 +5,15 @@ from __future__ import annotations
 import functools
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-import numpy as np
-
 from tftrt_ext.calibration import algorithms
-from tftrt_ext.calibration.cache import CacheReader, File, check_file
+from tftrt_ext.calibration.cache import CacheFile, File, check_file
 from tftrt_ext.core.segments import PRECISIONS
 from tftrt_ext.errors import InputError
-
-Outputs = Mapping[str, np.ndarray]
-Metric = Callable[[Outputs, Outputs], float]
+from tftrt_ext.measure.metrics import Outputs
 
 
 @dataclass(frozen=True)
@@ -30,7 +26,7 @@ class Settings:
     cache: File | None = None
     live_requests: int = 0
     max_error: float | None = None
-    error_metric: Metric | None = None
+    error_metric: Callable[[Outputs, Outputs], float] | None = None
     keep_float: Sequence[str] = ()
 
     def __post_init__(self) -> None:
@@ -48,10 +44,10 @@ class Settings:
         self._check_combination()
 
     @functools.cached_property
-    def cache_reader(self) -> CacheReader | None:
+    def cache_file(self) -> CacheFile | None:
         """None where the cache has no use."""
         in_use = self.cache is not None and self.quantizes and self.use_calibration
-        return CacheReader(cast(File, self.cache)) if in_use else None
+        return CacheFile(cast(File, self.cache)) if in_use else None
 
     @property
     def quantizes(self) -> bool:

@@ -6,13 +6,11 @@ chosen for each tensor, as the one with the least predicted rounding noise.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-
 import numpy as np
 
+from tftrt_ext.calibration.state import Calibration
 from tftrt_ext.calibration.statistics import Channels
 from tftrt_ext.precision.editing import magnitude, name_of
-from tftrt_ext.precision.layers import Layer
 from tftrt_ext.precision.quantize import Smoothing
 
 _STRENGTHS = (0.5, 0.75, 1.0)
@@ -20,18 +18,18 @@ _WORTHWHILE_GAIN = 1.5
 _LOUD_SHARE = 0.01
 
 
-def choose(
-    layers: Iterable[Layer], channels: Mapping[str, Channels], ranges: Mapping[str, float]
-) -> dict[str, Smoothing]:
-    kernels: dict[str, list[np.ndarray]] = {}
-    for layer in layers:
-        name = name_of(layer.data)
-        if layer.weights is not None and layer.channel_axis == -1 and name in channels:
-            kernel = layer.weights if layer.output_axis == 1 else layer.weights.T
-            if len(kernel) == channels[name].peak.size:
-                kernels.setdefault(name, []).append(kernel)
-    chosen = {name: _best(found, channels[name], ranges[name]) for name, found in kernels.items()}
-    return {name: smoothing for name, smoothing in chosen.items() if smoothing is not None}
+def smooth(calibration: Calibration) -> None:
+    for q in calibration.quantizations if calibration.settings.precision == "INT8" else ():
+        kernels: dict[str, list[np.ndarray]] = {}
+        for layer in q.chosen():
+            name = name_of(layer.data)
+            if layer.weights is not None and layer.channel_axis == -1 and name in q.channels:
+                kernel = layer.weights if layer.output_axis == 1 else layer.weights.T
+                if len(kernel) == q.channels[name].peak.size and name not in q.trained:
+                    kernels.setdefault(name, []).append(kernel)
+        for name, found in kernels.items():
+            if best := _best(found, q.channels[name], q.ranges[name]):
+                q.smoothing[name] = best
 
 
 def _best(kernels: list[np.ndarray], seen: Channels, limit: float) -> Smoothing | None:

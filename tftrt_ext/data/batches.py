@@ -20,7 +20,7 @@ _DLPACK_CPU = 1
 @dataclass(frozen=True, eq=False)
 class Request:
     signature: str
-    inputs: Mapping[str, np.ndarray]
+    inputs: Batch
 
 
 def check(batch: Any, specs: Mapping[str, TensorSpec], where: str) -> Batch:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from tftrt_ext import bundle
+from tftrt_ext import bundle, runtime
 from tftrt_ext.core.graph import Ref
 from tftrt_ext.core.segments import Segment
 from tftrt_ext.partition.planning import FunctionPlan, ModelPlan
@@ -29,6 +31,16 @@ def write_bundle(segments: Sequence[Segment], folder: Path) -> bundle.Bundle | N
     path = assets / op_names.bundle_name(written.digest)
     Path(written.path).rename(path)
     return dataclasses.replace(written, path=path)
+
+
+@contextlib.contextmanager
+def loaded(segments: Sequence[Segment]) -> Iterator[runtime.Loaded]:
+    """The segments in the runtime, from a temporary bundle."""
+    with (
+        tempfile.TemporaryDirectory(prefix="tftrt-") as folder,
+        runtime.load(bundle.write(Path(folder) / "bundle", segments)) as held,
+    ):
+        yield held
 
 
 def rewrite(plan: ModelPlan, stored: bundle.Bundle | None) -> SavedModel:

@@ -12,9 +12,9 @@ import numpy as np
 
 from tftrt_ext.core.profiles import Shapes
 from tftrt_ext.core.segments import Segment, shapes_of
-from tftrt_ext.data.batches import Request
+from tftrt_ext.data.batches import Batch, Request
 from tftrt_ext.data.sources import Data
-from tftrt_ext.measure.runs import Batches, Runnable, answers
+from tftrt_ext.measure.runs import Runnable, run
 
 _MOST_FLOATS = 16
 _MOST_INTEGERS = 1 << 16
@@ -51,23 +51,21 @@ class Requests:
     ) -> dict[str, Counter[Shapes]]:
         """Run the data, and say how often each engine node saw each set of shapes."""
         seen: dict[str, Counter[Shapes]] = {segment.name: Counter() for segment in segments}
-        request: Request
-
-        def remembered() -> Batches:
-            nonlocal request
-            for key, batch in data:
-                request = Request(key, {name: _light(array) for name, array in batch.items()})
-                self._counts[key, tuple((k, v.shape) for k, v in batch.items())] += 1
-                yield key, batch
+        calls: list[tuple[str, Shapes]] = []
 
         def record(segment: Segment, inputs: list[np.ndarray]) -> None:
-            shapes = shapes_of(segment, inputs)
-            seen[segment.name][shapes] += 1
-            self.by_node.setdefault(segment.name, {}).setdefault(shapes, request)
+            calls.append((segment.name, shapes_of(segment, inputs)))
+
+        def remember(key: str, batch: Batch) -> None:
+            request = Request(key, {name: _light(array) for name, array in batch.items()})
+            self._counts[key, tuple((k, v.shape) for k, v in batch.items())] += 1
+            for name, shapes in calls:
+                seen[name][shapes] += 1
+                self.by_node.setdefault(name, {}).setdefault(shapes, request)
+            calls.clear()
 
         hooks = {segment.name: functools.partial(record, segment) for segment in segments}
-        for _ in answers(model, remembered(), hooks, "Collecting shapes", data.count):
-            pass
+        run(model, data, hooks, "Collecting shapes", data.count, remember)
         return seen
 
 

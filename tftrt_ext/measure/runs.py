@@ -6,20 +6,23 @@ import contextlib
 import functools
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Protocol
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol
 
 import numpy as np
+import onnx_ir as ir
 import tensorflow as tf
 
-from tftrt_ext import progress
+from tftrt_ext import progress, runtime
+from tftrt_ext.core.segments import Segment, feed
 from tftrt_ext.data.batches import Batch
 from tftrt_ext.errors import InputError, cause_of
+from tftrt_ext.runtime.backends import onnx_runtime
 
 Hook = Callable[[list[np.ndarray]], list[np.ndarray] | None]
 """It sees a node's inputs, and gives its outputs, or None to have the original ops answer."""
-Batches = Iterable[tuple[str, Batch]]
-"""Each with the key of its signature."""
+Candidate = Callable[[str, Batch], Any]
+"""Any way of answering a request: a signature's key and its inputs -> its outputs."""
 
 
 class Runnable(Protocol):
@@ -27,14 +30,15 @@ class Runnable(Protocol):
         """Hooks are by segment name. A node with no hook runs on its engine."""
 
 
-def answers(
+def run(
     model: Runnable,
-    batches: Batches,
+    batches: Iterable[tuple[str, Batch]],
     hooks: Mapping[str, Hook],
-    label: str | None = None,
+    label: str,
     total: int | None = None,
-) -> Iterator[Batch]:
-    """The outputs for each batch. Hooks run one at a time, and may not call TensorFlow."""
+    after: Callable[[str, Batch], object] = lambda key, batch: None,
+) -> None:
+    """One pass. Hooks run one at a time. They may not call TensorFlow, but `after` may."""
     lock = threading.Lock()
 
     def alone(hook: Hook, inputs: list[np.ndarray]) -> list[np.ndarray] | None:
@@ -43,11 +47,10 @@ def answers(
 
     hooks = {name: functools.partial(alone, hook) for name, hook in hooks.items()}
     counts: Counter[str] = Counter()
-    bar = progress.bar(batches, label, total=total) if label else contextlib.nullcontext(batches)
-    with bar as pending:
+    with progress.bar(batches, label, total=total) as pending:
         for key, batch in pending:
             try:
-                yield model.call(key, batch, hooks)
+                model.call(key, batch, hooks)
             except tf.errors.InvalidArgumentError as error:
                 shapes = {name: array.shape for name, array in batch.items()}
                 raise InputError(
@@ -55,3 +58,27 @@ def answers(
                     f"{shapes}: {cause_of(error.message)}"
                 ) from error
             counts[key] += 1
+            after(key, batch)
+
+
+def original_ops(inputs: list[np.ndarray]) -> None:
+    """The hook that keeps a node off its engine."""
+
+
+def simulated(segment: Segment, model: ir.Model) -> Hook:
+    """The hook that answers from this graph of the segment, on ONNX Runtime."""
+    session = onnx_runtime.session(model)
+    return lambda x: session.run(None, feed(segment, x)) if all(map(np.size, x)) else None
+
+
+def run_signature(function: Any, batch: Mapping[str, Any], hooks: Mapping[str, Hook]) -> Batch:
+    """Hooks are by their nodes' keys. A ragged or sparse output comes back as its parts."""
+    with contextlib.ExitStack() as stack:
+        for key, hook in hooks.items():
+            stack.enter_context(runtime.intercept(key, hook))
+        outputs = function(**{name: tf.constant(value) for name, value in batch.items()})
+        return {
+            name if i == 0 else f"{name}/{i}": part.numpy()
+            for name, value in outputs.items()
+            for i, part in enumerate(tf.nest.flatten(value, expand_composites=True))
+        }

@@ -12,12 +12,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from tftrt_ext import bundle, runtime
+from tftrt_ext import bundle
+from tftrt_ext.data.batches import Batch
 from tftrt_ext.export import writing
-from tftrt_ext.measure.runs import Hook
+from tftrt_ext.measure.runs import Hook, run_signature
 from tftrt_ext.partition.planning import ModelPlan
 from tftrt_ext.savedmodel import output
 from tftrt_ext.savedmodel.object_layout import binds_only_constants
@@ -54,10 +54,7 @@ class Staged:
     def function(self, key: str) -> Any:
         return self._model.signatures[key]
 
-    def call(
-        self, key: str, batch: Mapping[str, Any], hooks: Mapping[str, Hook]
-    ) -> dict[str, np.ndarray]:
-        """Run a signature. A hook sees each call of the engine node that it is named for."""
+    def call(self, key: str, batch: Batch, hooks: Mapping[str, Hook]) -> Batch:
         function = self.function(key)
         keys = self.bundle.keys if self.bundle else {}
         return run_signature(function, batch, {keys[name]: hook for name, hook in hooks.items()})
@@ -75,18 +72,3 @@ class Staged:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def run_signature(
-    function: Any, batch: Mapping[str, Any], hooks: Mapping[str, Hook]
-) -> dict[str, np.ndarray]:
-    """Hooks are by their nodes' keys. A ragged or sparse output comes back as its parts."""
-    with contextlib.ExitStack() as stack:
-        for key, hook in hooks.items():
-            stack.enter_context(runtime.intercept(key, hook))
-        outputs = function(**{name: tf.constant(value) for name, value in batch.items()})
-        return {
-            name if i == 0 else f"{name}/{i}": part.numpy()
-            for name, value in outputs.items()
-            for i, part in enumerate(tf.nest.flatten(value, expand_composites=True))
-        }

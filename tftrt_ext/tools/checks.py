@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from tftrt_ext import progress, runtime
 from tftrt_ext.core.graph import TensorSpec
+from tftrt_ext.data.batches import Batch
 from tftrt_ext.errors import InputError
-from tftrt_ext.measure import timing
-from tftrt_ext.measure.staged import run_signature
+from tftrt_ext.measure.metrics import by_tensor
+from tftrt_ext.measure.runs import Candidate, run_signature
+from tftrt_ext.measure.scoring import score
 from tftrt_ext.savedmodel import locate, signatures
 from tftrt_ext.savedmodel.source import check_ops
 from tftrt_ext.tools.rebuilding import require_bundles
-
-Batch = Mapping[str, np.ndarray]
 
 TOLERANCES = {"FP32": 1e-6, "FP16": 1e-4, "BF16": 1e-3, "INT8": 1e-2, "FP8": 1e-2}
 """The largest cosine distance that passes, by the model's lowest precision."""
@@ -63,14 +60,9 @@ class Converted:
     def load(self) -> Any:
         return tf.saved_model.load(str(self._folder), self.tags)
 
-    def run(
-        self,
-        model: Any,
-        key: str,
-        batch: Batch,
-        engines: Collection[str],
-        order: list[str] | None = None,
-    ) -> dict[str, np.ndarray]:
+    def candidate(
+        self, model: Any, engines: Collection[str], order: list[str] | None = None
+    ) -> Candidate:
         """With only these nodes on their engines. `order` gets the others as they are called."""
         log = [] if order is None else order
         hooks = {
@@ -78,7 +70,7 @@ class Converted:
             for name, node_key in self.keys.items()
             if name not in engines
         }
-        return run_signature(model.signatures[key], batch, hooks)
+        return lambda key, batch: run_signature(model.signatures[key], batch, hooks)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[list[str]]:
@@ -111,7 +103,9 @@ def accuracy(
 ) -> dict[str, Any]:
     """The worst error of each output. Both sides are loaded apart, so that their state is too."""
     limit = converted.tolerance if tolerance is None else tolerance
-    model, reference = converted.load(), converted.load()
+    order: list[str] = []
+    candidate = converted.candidate(converted.load(), converted.keys)
+    reference = converted.candidate(converted.load(), (), order)
     worst: dict[tuple[str, str], dict[str, Any]] = {}
     failing: tuple[str, Batch, list[str]] | None = None
     requests = 0
@@ -122,15 +116,16 @@ def accuracy(
     ):
         for key, batch in pending:
             requests += 1
-            order: list[str] = []
-            expected = converted.run(reference, key, batch, (), order)
-            for name, row in _compare(
-                converted.run(model, key, batch, converted.keys), expected
-            ).items():
-                kept = worst.setdefault((key, name), {"signature": key, "output": name, **row})
-                for figure in ("error", "largest_difference"):
-                    kept[figure] = max(kept[figure], row[figure])
-                if row["error"] > limit and failing is None:
+            order.clear()
+            for name, found in score(candidate, reference, key, batch, by_tensor).errors.items():
+                row = {"signature": key, "output": name, "metric": found.metric}
+                kept, error = worst.setdefault((key, name), row), float(found.values.max(initial=0))
+                for figure, value in (
+                    ("error", error),
+                    ("largest_difference", found.largest_difference),
+                ):
+                    kept[figure] = max(kept.get(figure, 0.0), value)
+                if error > limit and failing is None:
                     failing = key, batch, list(dict.fromkeys(order))
     first = _first_to_diverge(converted, *failing, limit) if failing else None
     if failing:
@@ -156,10 +151,10 @@ def _first_to_diverge(
     """Engines are switched on in running order, until an output's error passes the limit."""
     model = converted.load()
     with _true_float32():
-        expected = converted.run(model, key, batch, ())
+        expected = converted.candidate(model, ())(key, batch)
         for count, name in enumerate(order, 1):
-            rows = _compare(converted.run(model, key, batch, order[:count]), expected)
-            if any(row["error"] > limit for row in rows.values()):
+            errors = by_tensor(expected, converted.candidate(model, order[:count])(key, batch))
+            if any((found.values > limit).any() for found in errors.values()):
                 return name
     return None
 
@@ -175,41 +170,6 @@ def _true_float32() -> Iterator[None]:
         tf.config.experimental.enable_tensor_float_32_execution(enabled)
 
 
-def _compare(actual: Batch, expected: Batch) -> dict[str, dict[str, Any]]:
-    return {
-        name: compare(np.asarray(actual[name]), np.asarray(want)) for name, want in expected.items()
-    }
-
-
-def compare(actual: np.ndarray, expected: np.ndarray) -> dict[str, Any]:
-    """Floats by cosine distance, and other values by the share of them that differ."""
-    is_float = "float" in expected.dtype.name
-    metric = "cosine distance" if is_float else "share that differs"
-    if actual.shape != expected.shape:
-        return {"metric": metric, "error": math.inf, "largest_difference": math.inf}
-    if not is_float:
-        differs = float(np.mean(actual != expected)) if expected.size else 0.0
-        return {"metric": metric, "error": differs, "largest_difference": float(differs > 0)}
-    got, want = actual.astype(np.float64).ravel(), expected.astype(np.float64).ravel()
-    finite = np.isfinite(want)
-    if not (
-        np.isfinite(got[finite]).all()
-        and np.array_equal(got[~finite], want[~finite], equal_nan=True)
-    ):
-        return {"metric": metric, "error": math.inf, "largest_difference": math.inf}
-    got, want = got[finite], want[finite]
-    # For vectors of equal norm this is the cosine distance. Unlike that, it also sees a wrong
-    # scale, which is all that can be wrong with a single number.
-    lengths = np.linalg.norm(got) * np.linalg.norm(want)
-    squared = float(np.sum((got - want) ** 2))
-    error = squared / (2 * lengths) if lengths else float(squared > 0)
-    return {
-        "metric": metric,
-        "error": float(error),
-        "largest_difference": float(np.abs(got - want).max(initial=0)),
-    }
-
-
 def speed(
     converted: Converted, original: Path, batches: Iterable[tuple[str, Batch]]
 ) -> dict[str, Any]:
@@ -221,19 +181,21 @@ def speed(
             ordered = sorted(by_shapes, key=lambda shapes: _size(by_shapes[shapes][1]))
             del by_shapes[ordered[len(ordered) // 2]]
     converted.check_original(original, [key for key, _ in by_shapes.values()])
-    models = tf.saved_model.load(str(original), converted.tags), converted.load()
+    before, after = tf.saved_model.load(str(original), converted.tags), converted.load()
+    sides = (
+        (lambda key, x: after.signatures[key](**x)),
+        (lambda key, x: before.signatures[key](**x)),
+    )
     rows = []
     for key, batch in sorted(by_shapes.values(), key=lambda request: _size(request[1])):
-        inputs = {name: tf.identity(tf.constant(array)) for name, array in batch.items()}
         with converted.watching() as problems:
-            calls = [functools.partial(model.signatures[key], **inputs) for model in models]
-            before, after = timing.median_milliseconds(calls)
+            timed = score(*sides, key, batch, timed=True)
         rows.append(
             {
                 "signature": key,
                 "shapes": {name: array.shape for name, array in batch.items()},
-                "before_ms": before,
-                "after_ms": after,
+                "before_ms": timed.reference_ms,
+                "after_ms": timed.ms,
                 "problem": "; ".join(problems) or None,
             }
         )

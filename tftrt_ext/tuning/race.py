@@ -13,10 +13,10 @@ import tensorflow as tf
 from tftrt_ext import progress, runtime
 from tftrt_ext.core.graph import Ref
 from tftrt_ext.core.records import Timing
-from tftrt_ext.core.segments import Segment
+from tftrt_ext.core.segments import Segment, feed
 from tftrt_ext.data.batches import Request
-from tftrt_ext.measure import timing
 from tftrt_ext.measure.requests import Requests
+from tftrt_ext.measure.scoring import score
 from tftrt_ext.measure.staged import Staged
 from tftrt_ext.partition.planning import FunctionPlan, ModelPlan, without_segments
 from tftrt_ext.savedmodel import protos, xla
@@ -59,8 +59,6 @@ def _race(
     )
     if not calls or staged.bundle is None:
         return [0.0, 0.0]
-    # A copy lands on the device that the model runs on.
-    inputs = [tf.identity(tf.constant(array)) for array in calls[0]]
     key = staged.bundle.keys[segment.name]
 
     @tf.function(autograph=False)
@@ -72,10 +70,12 @@ def _race(
             Tout=[tf.as_dtype(binding.dtype) for binding in segment.outputs],
         )
 
-    if not engine(*inputs)[0]:
+    if not engine(*map(tf.constant, calls[0]))[0]:
         return [float("inf"), 0.0]
     original = tf.function(_original(function, at), autograph=False)
-    return timing.median_milliseconds([lambda: engine(*inputs)[1], lambda: original(*inputs)])
+    sides = (lambda _, x: engine(*x.values())[1]), (lambda _, x: original(*x.values()))
+    timed = score(*sides, request.signature, feed(segment, calls[0]), timed=True)
+    return [timed.ms, timed.reference_ms]
 
 
 def _original(function: FunctionPlan, at: Placement) -> Callable[..., Any]:

@@ -1,0 +1,99 @@
+"""What calibration's steps work on, and their way to the data."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from tftrt_ext.calibration.cache import Cache, TensorRTRanges
+from tftrt_ext.calibration.quantization import Quantization
+from tftrt_ext.calibration.settings import Settings
+from tftrt_ext.core.records import BudgetResult
+from tftrt_ext.core.segments import Segment
+from tftrt_ext.data.batches import Batch
+from tftrt_ext.data.sources import Data
+from tftrt_ext.measure import runs
+
+_HELD_OUT_BATCHES = 16
+
+
+class Calibration:
+    """`data` is None under live calibration, and may be with a cache or with trained ranges."""
+
+    staged: runs.Runnable
+
+    def __init__(self, segments: Sequence[Segment], settings: Settings) -> None:
+        self.settings = settings
+        self.quantizations = [Quantization(segment, settings) for segment in segments]
+        self.stored: Cache | TensorRTRanges | None = None
+        self.budget: BudgetResult | None = None
+        self.data: Data | None = None
+        self._hold_out: HoldOut | None = None
+
+    @property
+    def searches(self) -> bool:
+        return self.settings.max_error is not None and self.budget is None
+
+    def run(self, hooks: Mapping[str, runs.Hook], label: str, **options: Any) -> None:
+        """One pass over the data, less the batches that the error budget is measured on."""
+        assert self.data is not None
+        self._hold_out = HoldOut(self.data.count) if self.searches else None
+        batches = self._hold_out.split(self.data) if self._hold_out else self.data
+        runs.run(self.staged, batches, hooks, label, self.data.count, **options)
+
+    def held_out(self) -> tuple[list[tuple[str, Batch]], bool]:
+        """Batches to measure on, and whether no range was made from them."""
+        assert self.data is not None
+        if self._hold_out:
+            return self._hold_out.batches, bool(self._hold_out.unseen) and self.stored is None
+        stride = max(1, (self.data.count or 0) // _HELD_OUT_BATCHES)
+        batches = itertools.islice(self.data, 0, stride * _HELD_OUT_BATCHES, stride)
+        return list(batches), self.stored is None
+
+
+Step = Callable[[Calibration], None]
+
+
+class HoldOut:
+    """Sets aside one batch in four, up to `_HELD_OUT_BATCHES`, spread over the data.
+
+    A batch with a dimension outside those calibrated so far is never set aside, since its ranges
+    may be the widest. If nothing can be, the first batches are both calibrated and measured.
+    """
+
+    def __init__(self, total: int | None) -> None:
+        self._stride = max(4, (total or 0) // _HELD_OUT_BATCHES)
+        self.unseen: list[tuple[str, Batch]] = []
+        self._seen: list[tuple[str, Batch]] = []
+
+    def split(self, batches: Iterable[tuple[str, Batch]]) -> Iterator[tuple[str, Batch]]:
+        """Yields the batches to calibrate on."""
+        spans: dict[tuple[str, str, int], tuple[int, int]] = {}
+        wait = 1
+        for key, batch in batches:
+            sizes = {
+                (key, name, axis): size
+                for name, array in batch.items()
+                for axis, size in enumerate(array.shape)
+            }
+            covered = all(
+                place in spans and spans[place][0] <= size <= spans[place][1]
+                for place, size in sizes.items()
+            )
+            if covered and wait <= 0 and len(self.unseen) < _HELD_OUT_BATCHES:
+                self.unseen.append((key, batch))
+                self._seen.clear()
+                wait = self._stride - 1
+                continue
+            wait -= 1
+            for place, size in sizes.items():
+                low, high = spans.get(place, (size, size))
+                spans[place] = (min(low, size), max(high, size))
+            if not self.unseen and len(self._seen) < _HELD_OUT_BATCHES:
+                self._seen.append((key, batch))
+            yield key, batch
+
+    @property
+    def batches(self) -> list[tuple[str, Batch]]:
+        return self.unseen or self._seen

@@ -1,0 +1,105 @@
+"""The steps from data to a choice for each layer, in their order."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import warnings
+
+from tftrt_ext.calibration import algorithms, budget, equalization, gpu, smoothing
+from tftrt_ext.calibration.observer import Observer, Probe
+from tftrt_ext.calibration.quantization import NO_RANGE, Quantization
+from tftrt_ext.calibration.state import Calibration, Step
+from tftrt_ext.core.profiles import Shapes
+from tftrt_ext.data.batches import Batch
+from tftrt_ext.errors import TftrtWarning
+from tftrt_ext.measure.work import multiply_adds
+from tftrt_ext.precision import layers, placement
+
+
+def observe(calibration: Calibration) -> None:
+    """Gather each segment's statistics. FP16 needs only the peaks."""
+    histograms = calibration.settings.quantizes
+    is_needless = calibration.stored is not None or not calibration.settings.use_calibration
+    if calibration.data is None or (histograms and is_needless):
+        return
+    observers: dict[str, Observer] = {}
+    has_content: set[bool] = set()
+
+    def after(key: str, batch: Batch) -> None:
+        if histograms:
+            has_content.update(bool(array.any()) for array in batch.values() if array.size)
+        for observer in observers.values():
+            observer.drain()
+
+    with contextlib.ExitStack() as stack:
+        for q in calibration.quantizations:
+            probe = Probe.of(q.model, histograms=histograms)
+            # Peaks alone are not worth building an engine for.
+            if histograms and q.shapes and gpu.available():
+                observer: Observer = gpu.GpuObserver(q.segment, probe, q.shapes)
+            else:
+                observer = Observer(q.segment, probe)
+            observers[q.name] = stack.enter_context(contextlib.closing(observer))
+        calibration.run(observers, "Calibrating", after=after)
+    for q, observer in zip(calibration.quantizations, observers.values(), strict=True):
+        q.statistics, q.device = observer.statistics, observer.device
+        q.statistics.shapes = q.shapes or q.statistics.shapes
+        if observer.failure is not None:
+            warn(
+                f"{q.name}: calibration skipped requests that ONNX Runtime could not run: "
+                f"{observer.failure}"
+            )
+    if has_content == {False}:  # TF-TRT scripts give zeros as input_fn.
+        warn(
+            "The calibration data is all zeros, so its ranges will clip real requests. "
+            "Pass real examples as calibration_input_fn."
+        )
+
+
+def choose_ranges(calibration: Calibration) -> None:
+    for q in calibration.quantizations:
+        q.measured = algorithms.choose_ranges(q.statistics, calibration.settings.range_algorithm)
+        q.trained = placement.trained_ranges(q.model)
+        q.stated = {**q.measured, **q.stated, **q.trained}
+        q.ranges, q.channels = dict(q.stated), dict(q.statistics.channels)
+
+
+def choose_layers(calibration: Calibration) -> None:
+    for q in calibration.quantizations:
+        q.work, found = _work(q), layers.find_layers(q.model)
+        wanted = {layer.name for layer in layers.worthwhile(found, q.work)}
+        for layer in found:
+            if layer.name in q.excluded:
+                q.in_float[layer.name] = "keep_float names it"
+            elif layer.data.name not in q.ranges:
+                q.in_float[layer.name] = NO_RANGE
+            elif layer.name not in wanted and layer.data.name not in q.trained:
+                q.in_float[layer.name] = "it is too small to gain from 8 bits"
+
+
+STEPS: list[Step] = [
+    observe,
+    choose_ranges,
+    choose_layers,
+    equalization.equalize,
+    smoothing.smooth,
+    budget.meet,
+]
+
+
+def _work(q: Quantization) -> dict[str, int]:
+    """At the shapes that bring the most input, whatever the order they came in."""
+
+    def weight(entry: Shapes) -> tuple[int, Shapes]:
+        pairs = zip(q.segment.inputs, entry, strict=True)
+        return q.shapes[entry] * sum(math.prod(dims) for b, dims in pairs if not b.is_shape), entry
+
+    try:
+        return multiply_adds(q.segment, max(q.shapes, key=weight)) if q.shapes else {}
+    except Exception:  # ONNX Runtime may refuse inputs of zeros. The share then goes unreported.
+        return {}
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, TftrtWarning, stacklevel=4)
