@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -136,9 +137,12 @@ class TrtGraphConverterV2:
             (print_fn or print)(line)
 
 
-def conversion_for(model: PathLike, **arguments: Any) -> Conversion:
+ARGUMENTS = tuple(inspect.signature(TrtGraphConverterV2).parameters)
+
+
+def conversion_for(*args: Any, **kwargs: Any) -> Conversion:
     """From the converter's arguments, with its defaults and its checks."""
-    return TrtGraphConverterV2(model, **arguments)._conversion
+    return TrtGraphConverterV2(*args, **kwargs)._conversion
 
 
 class ConvertedFunction:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tftrt_ext import report, runtime
-from tftrt_ext.converter import conversion_for
+from tftrt_ext.converter import ARGUMENTS, conversion_for
 from tftrt_ext.errors import InputError
 from tftrt_ext.export import writing
 from tftrt_ext.savedmodel import output
@@ -34,8 +34,11 @@ class Output:
 
 
 def convert(
-    source: Path, to: Output, inputs: Inputs, options: Mapping[str, Any], html: Path | None
+    source: Path, to: Output, inputs: Inputs, flags: Mapping[str, Any], html: Path | None
 ) -> report.Report:
+    """A flag goes to the converter's argument of the same name, or as `console.ARGUMENTS` says."""
+    named = {console.ARGUMENTS.get(flag, flag): value for flag, value in flags.items()}
+    options = {name: value for name, value in named.items() if name in ARGUMENTS}
     conversion = conversion_for(source, **options)
     output.check_destination(to.folder, source)
     if not to.force and to.folder.is_dir() and any(to.folder.iterdir()):
@@ -57,7 +60,7 @@ def convert(
     elif made_up:
         console.note("Collecting shapes and building engines")
         conversion.build(made_up, made_up=True)
-    elif conversion.has_cached_shapes():
+    elif conversion.cached_shapes():
         console.note("Building engines for the shapes in the calibration cache")
         conversion.build()
     else:
@@ -91,12 +94,7 @@ def inspect(
     _check_html(html)
     if stored_bundles(model):
         return stored_report(model)
-    conversion = conversion_for(
-        model,
-        input_saved_model_tags=tags,
-        input_saved_model_signature_key=keys,
-        use_dynamic_shape=True,
-    )
+    conversion = conversion_for(model, tags, keys, use_dynamic_shape=True)
     conversion.convert()
     return conversion.describe()
 

@@ -124,38 +124,37 @@ def _register(name: str) -> None:
         ) from None
 
 
+ARGUMENTS = {
+    "tag": "input_saved_model_tags",
+    "signature": "input_saved_model_signature_key",
+    "dynamic_shape": "use_dynamic_shape",
+    "strategy": "dynamic_shape_profile_strategy",
+    "workspace_bytes": "max_workspace_size_bytes",
+    "precision": "precision_mode",
+    "calibration": "use_calibration",
+    "build_at_runtime": "allow_build_at_runtime",
+    "algorithm": "calibration_algorithm",
+}
+"""The flags that are named otherwise than the converter's arguments."""
 _FLAGS = {
     "calibration_input_fn": "--data",
     "input_fn": "--data",
     "precision_mode='INT8'": "--precision int8",
-    "precision_mode": "--precision",
-    "dynamic_shape_profile_strategy": "--strategy",
-    "calibration_algorithm": "--algorithm",
-    "max_workspace_size_bytes": "--workspace-bytes",
     "summary()": "The report",
     "Import the package that defines them (tensorflow_text, say) or call tf.load_op_library, "
     "then convert.": "Pass --import with their package (tensorflow_text, say) or .so file.",
     "use_calibration=False": "--no-calibration",
-} | {
-    name: "--" + name.replace("_", "-")
-    for name in (
-        "calibration_cache",
-        "keep_float",
-        "live_calibration_requests",
-        "max_error",
-        "max_profiles",
-        "maximum_cached_engines",
-        "minimum_segment_size",
-        "never_slower",
-        "optimization_level",
-        "require_full_conversion",
-    )
 }
 
 
 def _flags(message: object) -> str:
     """The library names its arguments, where the user gave flags."""
+    from tftrt_ext import converter
+
+    flags = {name: name for name in converter.ARGUMENTS if "_" in name} | ARGUMENTS
+    spelled = {name: "--" + flag.replace("_", "-") for flag, name in flags.items()}
+    del spelled["error_metric"]  # It has no flag.
     text = str(message)
-    for argument, flag in _FLAGS.items():
+    for argument, flag in (_FLAGS | spelled).items():
         text = re.sub(rf"(?<![\w/.'-]){re.escape(argument)}(?![\w/'])", flag, text)
     return text

@@ -140,38 +140,14 @@ def convert(
     as_json: Json = False,
 ) -> None:
     """Convert a model, verify it, time it and report."""
-    options: dict[str, Any] = {
-        "input_saved_model_tags": tag,
-        "input_saved_model_signature_key": signature,
-        "precision_mode": precision,
-        "use_dynamic_shape": dynamic_shape,
-        "dynamic_shape_profile_strategy": strategy,
-        "max_workspace_size_bytes": workspace_bytes,
-        "minimum_segment_size": minimum_segment_size,
-        "maximum_cached_engines": maximum_cached_engines,
-        "use_calibration": calibration,
-        "allow_build_at_runtime": build_at_runtime,
-        "max_profiles": max_profiles,
-        "calibration_algorithm": algorithm,
-        "calibration_cache": calibration_cache,
-        "live_calibration_requests": live_calibration_requests,
-        "max_error": max_error,
-        "keep_float": keep_float or (),
-        "require_full_conversion": require_full_conversion,
-        "never_slower": never_slower,
-        "backend": backend,
-        "optimization_level": optimization_level,
-        "timing_cache": timing_cache,
-        "hardware_compatible": hardware_compatible,
-        "version_compatible": version_compatible,
-    }
+    flags = dict(locals())
     with console.user_errors(imports):
         from tftrt_ext_cli import commands
         from tftrt_ext_cli.data import Inputs
 
         inputs = Inputs(data, shape or (), batch_size, image_scale, image_size)
         output = commands.Output(destination, force, plans, warmup, measure, tolerance)
-        commands.show(commands.convert(source, output, inputs, options, html), html, as_json)
+        commands.show(commands.convert(source, output, inputs, flags, html), html, as_json)
 
 
 @app.command()

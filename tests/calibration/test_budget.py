@@ -100,7 +100,7 @@ def test_a_new_extreme_shape_is_never_held_out():
     data = [("key", {"x": np.zeros(length)}) for length in lengths]
     held_out = HoldOut(len(data))
     assert [len(batch["x"]) for _, batch in held_out.split(data)] == [4, 9, 2, 5, 5, 30, 5]
-    assert [len(batch["x"]) for _, batch in held_out.batches] == [5, 5]
+    assert [len(batch["x"]) for _, batch in held_out.unseen] == [5, 5]
 
 
 def test_the_cache_remembers_the_search():

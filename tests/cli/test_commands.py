@@ -1,3 +1,4 @@
+import inspect
 import os
 import shutil
 import signal
@@ -11,10 +12,11 @@ import tftrt_ext
 from tests import nets, support
 from tests.savedmodel import kinds
 from tests.test_docs import code_words
+from tftrt_ext import converter
 from tftrt_ext.data import warmup
 from tftrt_ext.lowering import registry
 from tftrt_ext.savedmodel import locate
-from tftrt_ext_cli import diagnosis, main
+from tftrt_ext_cli import console, diagnosis, main
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +49,13 @@ def test_the_manual_names_every_key_of_the_report(int8):
         return set().union(*map(keys, value)) if isinstance(value, list) else set()
 
     assert keys(int8[1]) - code_words("report.md") == {"serving_default"}
+
+
+def test_every_argument_of_the_converter_has_a_flag():
+    flags = inspect.signature(main.convert).parameters
+    reached = {console.ARGUMENTS.get(flag, flag) for flag in flags}
+    others = {"input_saved_model_dir", "conversion_params", "error_metric"}
+    assert set(converter.ARGUMENTS) - reached == others
 
 
 def test_inspect_of_an_original_says_what_would_stay_out(cli, models):

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tests import support
 from tests.calibration import nets
-from tftrt_ext.measure import metrics, runs
+from tftrt_ext.measure import metrics, runs, staged
 from tftrt_ext.tools import checks
 
 
@@ -55,7 +55,7 @@ def test_a_halved_output_scores_the_same_in_the_budget_and_in_verify(tmp_path, m
 
     def with_halved_engine(function, batch, hooks):
         halved = {key: halving(segment, segment.forms["float"].model) for key in keys}
-        return runs.run_signature(function, batch, halved | hooks)
+        return staged.run_signature(function, batch, halved | hooks)
 
     converted = checks.Converted(folder)
     keys = converted.keys.values()

@@ -17,6 +17,7 @@ from tftrt_ext.data.batches import Batch
 from tftrt_ext.errors import InputError
 from tftrt_ext.measure import metrics, runs
 from tftrt_ext.measure.scoring import Score, score
+from tftrt_ext.measure.staged import Hook
 from tftrt_ext.precision.quantize import quantize
 
 _PRUNING_TRIALS = 40
@@ -69,7 +70,7 @@ def _search(calibration: Calibration) -> BudgetResult:
     metric = metrics.by_example if own is None else metrics.from_user(own)
     metric_name = metrics.COSINE if own is None else metrics.USERS
     batches, held_out = calibration.held_out()
-    hooks: dict[str, runs.Hook] = {q.name: runs.original_ops for q in calibration.quantizations}
+    hooks: dict[str, Hook] = {q.name: runs.original_ops for q in calibration.quantizations}
     expected = {id(batch): call(key, batch, hooks) for key, batch in batches}
     simulating: dict[str, tuple[str, ...]] = {}
 

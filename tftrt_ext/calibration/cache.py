@@ -24,6 +24,7 @@ import numpy as np
 from tftrt_ext.calibration import algorithms
 from tftrt_ext.calibration.statistics import Channels, Histogram, Statistics
 from tftrt_ext.core.profiles import Shapes
+from tftrt_ext.core.records import parse
 from tftrt_ext.errors import InputError
 
 File = str | os.PathLike[str] | IO[Any]
@@ -280,14 +281,11 @@ def _parse(text: str, subject: str) -> Cache | TensorRTRanges:
 
 
 def _decode(entry: dict[str, Any]) -> Statistics:
-    def shapes(lists: list[list[int]]) -> Shapes:
-        return tuple(tuple(dims) for dims in lists)
-
     return Statistics(
-        Counter({shapes(key): count for key, count in entry["shapes"]}),
+        Counter({parse(Shapes, key): count for key, count in entry["shapes"]}),
         entry["peaks"],
         {
-            shapes(key): {
+            parse(Shapes, key): {
                 name: Histogram(first, _unpack(counts, "<i8"), peak)
                 for name, (first, counts, peak) in group.items()
             }

@@ -15,7 +15,6 @@ from tftrt_ext import runtime
 from tftrt_ext.calibration.observer import Observer, Probe
 from tftrt_ext.calibration.statistics import BINS, Channels, Histogram
 from tftrt_ext.core.profiles import Profile, Shapes
-from tftrt_ext.core.records import Records
 from tftrt_ext.core.segments import Binding, EngineOptions, Form, Segment, shapes_of
 from tftrt_ext.export import writing
 from tftrt_ext.precision.editing import name_of
@@ -88,7 +87,6 @@ class GpuObserver(Observer):
                 optimization_level=0,
             ),
             live_requests=0,
-            records=Records(),
         )
         self._loaded = self._resources.enter_context(writing.loaded([watched]))
 

@@ -39,7 +39,11 @@ class _Node:
         with self.lock:
             if self._is_paused:
                 return
-            segment, observer = self._recorder = self._recorder or self._start(key, path)
+            try:
+                segment, observer = self._recorder = self._recorder or self._start(key, path)
+            except Exception:
+                self._is_paused = True
+                raise
             if self.statistics.shapes.total() < segment.live_requests:
                 was_reported = observer.failure is not None
                 observer(inputs)  # A malformed request is not counted.
@@ -67,10 +71,9 @@ class _Node:
         q.statistics, q.shapes = self.statistics, self.statistics.shapes
         for step in steps.STEPS:
             step(calibration)
+        quantized = dataclasses.replace(q.finish(), plans=(), fallback_weights=())
         # The runtime keeps the file open for as long as the node needs it.
-        with writing.loaded(
-            [dataclasses.replace(q.finish(), plans=(), fallback_weights=())]
-        ) as loaded:
+        with writing.loaded([quantized]) as loaded:
             runtime.redirect(key, loaded, segment.name)
 
 
@@ -82,11 +85,7 @@ def _settings(segment: Segment) -> Settings:
 
 
 def install() -> None:
-    runtime.on_live_request(_on_request)
-
-
-def _on_request(key: str, path: str, inputs: list[np.ndarray]) -> None:
-    _nodes.setdefault(key, _Node()).request(key, path, inputs)
+    runtime.on_live_request(lambda key, *rest: _nodes.setdefault(key, _Node()).request(key, *rest))
 
 
 def save_live_calibration(model: str | os.PathLike[str], destination: cache.File) -> None:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from tftrt_ext import precision
@@ -13,18 +12,16 @@ from tftrt_ext.calibration.quantization import NO_RANGE, Quantization
 from tftrt_ext.calibration.settings import Settings
 from tftrt_ext.calibration.state import Calibration
 from tftrt_ext.calibration.steps import warn
-from tftrt_ext.core.profiles import Shapes
 from tftrt_ext.core.records import BudgetResult, LiveSettings
 from tftrt_ext.core.segments import Segment
 from tftrt_ext.data.sources import Data
 from tftrt_ext.errors import InputError
-from tftrt_ext.measure.runs import Runnable
+from tftrt_ext.measure.requests import SeenShapes
+from tftrt_ext.measure.staged import Staged
 from tftrt_ext.precision import layers, placement
 
 
-def cached_shapes(
-    segments: Sequence[Segment], settings: Settings
-) -> dict[str, Counter[Shapes]] | None:
+def cached_shapes(segments: Sequence[Segment], settings: Settings) -> SeenShapes | None:
     """The shapes that our cache holds, if there is one."""
     known = _start(segments, settings).quantizations
     for q in known:
@@ -49,10 +46,10 @@ def needs_data(segments: Sequence[Segment], settings: Settings) -> bool:
 
 
 def apply(
-    staged: Runnable,
+    staged: Staged,
     segments: Sequence[Segment],
     data: Data | None,
-    shapes: Mapping[str, Counter[Shapes]],
+    shapes: SeenShapes,
     settings: Settings,
 ) -> list[Segment]:
     """The segments with their forms and records. With no data, `staged` is not touched."""
@@ -71,7 +68,9 @@ def apply(
     if not settings.quantizes:
         return [_narrow(q) for q in calibration.quantizations]
     if settings.live_requests and calibration.stored is None:
-        return [_await_requests(segment, settings) for segment in segments]
+        live = LiveSettings(settings.precision, settings.range_algorithm, (*settings.keep_float,))
+        count = int(settings.live_requests)
+        return [replace(s, live_requests=count).with_records(live=live) for s in segments]
 
     searches = calibration.searches
     for step in steps.STEPS:
@@ -87,13 +86,7 @@ def apply(
 def _narrow(q: Quantization) -> Segment:
     mode = q.settings.precision
     forms = precision.forms(q.model, mode, peaks=q.statistics.peaks, keep_float32=q.excluded)
-    return dataclasses.replace(q.segment, forms=forms, precision=mode)
-
-
-def _await_requests(segment: Segment, settings: Settings) -> Segment:
-    live = LiveSettings(settings.precision, settings.range_algorithm, tuple(settings.keep_float))
-    waiting = dataclasses.replace(segment, live_requests=int(settings.live_requests))
-    return waiting.with_records(live=live)
+    return replace(q.segment, forms=forms, precision=mode)
 
 
 def _start(segments: Sequence[Segment], settings: Settings) -> Calibration:
@@ -134,19 +127,15 @@ def _budget_request(settings: Settings) -> list[Any]:
 
 
 def _write_cache(calibration: Calibration, segments: Sequence[Segment]) -> None:
-    settings, stored, file = (
-        calibration.settings,
-        calibration.stored,
-        calibration.settings.cache_file,
-    )
-    if file is None or isinstance(stored, dict):
+    settings, stored = calibration.settings, calibration.stored
+    if (file := settings.cache_file) is None or isinstance(stored, dict):
         return
     observed = ((q.segment, q.statistics) for q in calibration.quantizations)
     stored = stored or matching.to_cache(observed, settings.range_algorithm)
     if calibration.budget is not None:
         result = matching.budget_to_store(calibration.budget, segments)
         search = {"request": _budget_request(settings), "result": result}
-        stored = dataclasses.replace(stored, budget=search)
+        stored = replace(stored, budget=search)
     try:
         file.write(stored)
     except OSError as error:

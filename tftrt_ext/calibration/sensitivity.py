@@ -12,6 +12,7 @@ from tftrt_ext.calibration.quantization import Quantization
 from tftrt_ext.calibration.state import Calibration
 from tftrt_ext.data.batches import Batch
 from tftrt_ext.measure import runs
+from tftrt_ext.measure.staged import Hook
 from tftrt_ext.precision.editing import FLOAT, Editor, name_of
 from tftrt_ext.precision.quantize import quantize
 
@@ -24,7 +25,7 @@ def measure(
         (q.name, at.name): np.zeros(2) for q in calibration.quantizations for at in q.chosen()
     }
 
-    def recording(q: Quantization) -> runs.Hook:
+    def recording(q: Quantization) -> Hook:
         answer, count = runs.simulated(q.segment, _with_twins(q)), len(q.segment.outputs)
         own = [total for (name, _), total in totals.items() if name == q.name]
 

@@ -14,6 +14,7 @@ from tftrt_ext.core.segments import Segment
 from tftrt_ext.data.batches import Batch
 from tftrt_ext.data.sources import Data
 from tftrt_ext.measure import runs
+from tftrt_ext.measure.staged import Hook, Staged
 
 _HELD_OUT_BATCHES = 16
 
@@ -21,7 +22,7 @@ _HELD_OUT_BATCHES = 16
 class Calibration:
     """`data` is None under live calibration, and may be with a cache or with trained ranges."""
 
-    staged: runs.Runnable
+    staged: Staged
 
     def __init__(self, segments: Sequence[Segment], settings: Settings) -> None:
         self.settings = settings
@@ -35,7 +36,7 @@ class Calibration:
     def searches(self) -> bool:
         return self.settings.max_error is not None and self.budget is None
 
-    def run(self, hooks: Mapping[str, runs.Hook], label: str, **options: Any) -> None:
+    def run(self, hooks: Mapping[str, Hook], label: str, **options: Any) -> None:
         """One pass over the data, less the batches that the error budget is measured on."""
         assert self.data is not None
         self._hold_out = HoldOut(self.data.count) if self.searches else None
@@ -46,7 +47,8 @@ class Calibration:
         """Batches to measure on, and whether no range was made from them."""
         assert self.data is not None
         if self._hold_out:
-            return self._hold_out.batches, bool(self._hold_out.unseen) and self.stored is None
+            unseen, seen = self._hold_out.unseen, self._hold_out.seen
+            return unseen or seen, bool(unseen) and self.stored is None
         stride = max(1, (self.data.count or 0) // _HELD_OUT_BATCHES)
         batches = itertools.islice(self.data, 0, stride * _HELD_OUT_BATCHES, stride)
         return list(batches), self.stored is None
@@ -65,7 +67,7 @@ class HoldOut:
     def __init__(self, total: int | None) -> None:
         self._stride = max(4, (total or 0) // _HELD_OUT_BATCHES)
         self.unseen: list[tuple[str, Batch]] = []
-        self._seen: list[tuple[str, Batch]] = []
+        self.seen: list[tuple[str, Batch]] = []
 
     def split(self, batches: Iterable[tuple[str, Batch]]) -> Iterator[tuple[str, Batch]]:
         """Yields the batches to calibrate on."""
@@ -83,17 +85,13 @@ class HoldOut:
             )
             if covered and wait <= 0 and len(self.unseen) < _HELD_OUT_BATCHES:
                 self.unseen.append((key, batch))
-                self._seen.clear()
+                self.seen.clear()
                 wait = self._stride - 1
                 continue
             wait -= 1
             for place, size in sizes.items():
                 low, high = spans.get(place, (size, size))
                 spans[place] = (min(low, size), max(high, size))
-            if not self.unseen and len(self._seen) < _HELD_OUT_BATCHES:
-                self._seen.append((key, batch))
+            if not self.unseen and len(self.seen) < _HELD_OUT_BATCHES:
+                self.seen.append((key, batch))
             yield key, batch
-
-    @property
-    def batches(self) -> list[tuple[str, Batch]]:
-        return self.unseen or self._seen

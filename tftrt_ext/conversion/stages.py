@@ -16,7 +16,7 @@ from tftrt_ext.data import warmup as warmup_file
 from tftrt_ext.data.sources import Data
 from tftrt_ext.errors import InputError, StateError, TftrtWarning
 from tftrt_ext.export import engines, writing
-from tftrt_ext.measure.requests import Requests
+from tftrt_ext.measure.requests import Requests, SeenShapes
 from tftrt_ext.measure.staged import Staged
 from tftrt_ext.partition import planning
 from tftrt_ext.savedmodel import output
@@ -105,8 +105,8 @@ class Conversion:
         segments = self.staged("save").plan.segments
         return not self._is_ready and calibration.needs_data(segments, self.settings)
 
-    def has_cached_shapes(self) -> bool:
-        return bool(calibration.cached_shapes(self.staged("build").plan.segments, self.settings))
+    def cached_shapes(self) -> SeenShapes:
+        return calibration.cached_shapes(self._plan().segments, self.settings) or {}
 
     def staged(self, method: str) -> Staged:
         if self._staged is None:
@@ -124,7 +124,7 @@ class Conversion:
     ) -> Data | None:
         if source is None:
             return None
-        data = Data(source, self.inputs(), default=self.signatures[0], name=name)
+        data = Data(source, self.inputs(), name=name)
         return stack.enter_context(data) if stack else data
 
     def _plan(self, data: Data | None = None) -> planning.ModelPlan:
@@ -158,10 +158,7 @@ class Conversion:
         with Staged(plan) as staged:
             if for_shapes is not None:
                 seen = requests.collect(staged, plan.segments, for_shapes)
-            elif (
-                not (seen := calibration.cached_shapes(plan.segments, settings) or {})
-                and with_plans
-            ):
+            elif not (seen := self.cached_shapes()) and with_plans:
                 raise InputError(
                     "build() needs data to see shapes in. Pass input_fn or calibration_input_fn."
                 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import itertools
 import pickle
@@ -16,11 +17,11 @@ from tftrt_ext.errors import InputError
 _KINDS = "a function that yields batches, a list of batches, a tf.data.Dataset or a generator"
 
 
-class Data:
+class Data(contextlib.AbstractContextManager["Data"]):
     """Yields (signature key, arrays by input name), in the source's order.
 
-    A source that is not keyed by signature feeds `default`. `name` is what errors call it.
-    A source that can be read only once is spooled to a temporary file, unless `reread` is false.
+    A source that is not keyed by signature feeds the first. `name` is what errors call it.
+    A source that can be read only once is spooled to a temporary file.
     """
 
     def __init__(
@@ -28,9 +29,7 @@ class Data:
         source: Any,
         signatures: Mapping[str, Mapping[str, TensorSpec]],
         *,
-        default: str | None = None,
         name: str = "calibration_input_fn",
-        reread: bool = True,
     ) -> None:
         if isinstance(source, Mapping):
             if not source or any(key not in signatures for key in source):
@@ -41,12 +40,9 @@ class Data:
                 )
             labelled = {key: (part, f"{name}[{key!r}]") for key, part in source.items()}
         else:
-            if default is None:
-                default = "serving_default" if "serving_default" in signatures else min(signatures)
-            labelled = {default: (source, name)}
+            labelled = {next(iter(signatures)): (source, name)}
         self._streams = {
-            key: _Stream(part, signatures[key], label, reread)
-            for key, (part, label) in labelled.items()
+            key: _Stream(part, signatures[key], label) for key, (part, label) in labelled.items()
         }
         self.count: int | None = None
         """The number of batches, once a pass is complete."""
@@ -63,20 +59,15 @@ class Data:
         for stream in self._streams.values():
             stream.close()
 
-    def __enter__(self) -> Data:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
 
 class _Stream:
-    def __init__(
-        self, source: Any, specs: Mapping[str, TensorSpec], label: str, reread: bool
-    ) -> None:
+    def __init__(self, source: Any, specs: Mapping[str, TensorSpec], label: str) -> None:
         if not callable(source):
             _check_iterable(source, f"{label} is")
-        self._source, self._specs, self._label, self._reread = source, specs, label, reread
+        self._source, self._specs, self._label = source, specs, label
         self._seen = 0
         self._spool: IO[bytes] | None = None
         self._spooled = 0
@@ -120,7 +111,7 @@ class _Stream:
         restarts = not isinstance(items, Iterator) or inspect.isgeneratorfunction(self._source)
         if isinstance(items, list | tuple) and holds_capsule(items[:1]):
             restarts = False
-        if restarts or not self._reread:
+        if restarts:
             return self._checked(items)
         self._rest = self._checked(items)
         self._spool = tempfile.TemporaryFile(prefix="tftrt-data-")  # noqa: SIM115

@@ -6,7 +6,6 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -14,19 +13,19 @@ from tftrt_ext.core.profiles import Shapes
 from tftrt_ext.core.segments import Segment, shapes_of
 from tftrt_ext.data.batches import Batch, Request
 from tftrt_ext.data.sources import Data
-from tftrt_ext.measure.runs import Runnable, run
+from tftrt_ext.measure.runs import run
+from tftrt_ext.measure.staged import Staged
 
+SeenShapes = dict[str, Counter[Shapes]]
 _MOST_FLOATS = 16
 _MOST_INTEGERS = 1 << 16
 """Larger arrays, such as images, are remembered as zeros. Small ones may decide shapes."""
 
 
-@dataclass
 class Requests:
-    by_node: dict[str, dict[Shapes, Request]] = field(default_factory=dict)
-    _counts: Counter[tuple[str, tuple[tuple[str, tuple[int, ...]], ...]]] = field(
-        default_factory=Counter
-    )
+    def __init__(self) -> None:
+        self.by_node: dict[str, dict[Shapes, Request]] = {}
+        self._counts: Counter[tuple[str, tuple[tuple[str, tuple[int, ...]], ...]]] = Counter()
 
     def typical_shapes(self) -> dict[str, dict[str, tuple[int, ...]]]:
         """The commonest input shapes of each signature."""
@@ -46,11 +45,9 @@ class Requests:
                     chosen.append(fitting.get(profile.opt, fitting[largest]))
         return chosen
 
-    def collect(
-        self, model: Runnable, segments: Sequence[Segment], data: Data
-    ) -> dict[str, Counter[Shapes]]:
+    def collect(self, model: Staged, segments: Sequence[Segment], data: Data) -> SeenShapes:
         """Run the data, and say how often each engine node saw each set of shapes."""
-        seen: dict[str, Counter[Shapes]] = {segment.name: Counter() for segment in segments}
+        seen: SeenShapes = {segment.name: Counter() for segment in segments}
         calls: list[tuple[str, Shapes]] = []
 
         def record(segment: Segment, inputs: list[np.ndarray]) -> None:

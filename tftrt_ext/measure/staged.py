@@ -8,22 +8,25 @@ import gc
 import shutil
 import tempfile
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from tftrt_ext import bundle
+from tftrt_ext import bundle, runtime
 from tftrt_ext.data.batches import Batch
 from tftrt_ext.export import writing
-from tftrt_ext.measure.runs import Hook, run_signature
 from tftrt_ext.partition.planning import ModelPlan
 from tftrt_ext.savedmodel import output
 from tftrt_ext.savedmodel.object_layout import binds_only_constants
 
+Hook = Callable[[list[np.ndarray]], list[np.ndarray] | None]
+"""It sees a node's inputs, and gives its outputs, or None to have the original ops answer."""
 
-class Staged:
+
+class Staged(contextlib.AbstractContextManager["Staged"]):
     """It has state of its own, so nothing that a call writes reaches the saved model."""
 
     def __init__(self, plan: ModelPlan) -> None:
@@ -59,7 +62,7 @@ class Staged:
         keys = self.bundle.keys if self.bundle else {}
         return run_signature(function, batch, {keys[name]: hook for name, hook in hooks.items()})
 
-    def close(self) -> None:
+    def __exit__(self, *_: object) -> None:
         was_loaded = "_model" in vars(self)
         for name in ("_model", "bundle", "_folder"):
             vars(self).pop(name, None)
@@ -67,8 +70,15 @@ class Staged:
             gc.collect()  # A loaded model is full of cycles, and holds a copy of the weights.
         self._cleanup.close()
 
-    def __enter__(self) -> Staged:
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+def run_signature(function: Any, batch: Mapping[str, Any], hooks: Mapping[str, Hook]) -> Batch:
+    """Hooks are by their nodes' keys. A ragged or sparse output comes back as its parts."""
+    with contextlib.ExitStack() as stack:
+        for key, hook in hooks.items():
+            stack.enter_context(runtime.intercept(key, hook))
+        outputs = function(**{name: tf.constant(value) for name, value in batch.items()})
+        return {
+            name if i == 0 else f"{name}/{i}": part.numpy()
+            for name, value in outputs.items()
+            for i, part in enumerate(tf.nest.flatten(value, expand_composites=True))
+        }

@@ -15,8 +15,8 @@ from tftrt_ext.core.graph import TensorSpec
 from tftrt_ext.data.batches import Batch
 from tftrt_ext.errors import InputError
 from tftrt_ext.measure.metrics import by_tensor
-from tftrt_ext.measure.runs import Candidate, run_signature
-from tftrt_ext.measure.scoring import score
+from tftrt_ext.measure.scoring import Candidate, score
+from tftrt_ext.measure.staged import run_signature
 from tftrt_ext.savedmodel import locate, signatures
 from tftrt_ext.savedmodel.source import check_ops
 from tftrt_ext.tools.rebuilding import require_bundles
@@ -26,13 +26,17 @@ TOLERANCES = {"FP32": 1e-6, "FP16": 1e-4, "BF16": 1e-3, "INT8": 1e-2, "FP8": 1e-
 _MOST_TIMED_SHAPES = 4
 
 
+def _meta_graph(folder: Path, tags: Sequence[str] | None) -> Any:
+    proto = locate.read_proto(folder)
+    graph = proto.meta_graphs[signatures.choose_meta_graph(proto, tags, folder)]
+    check_ops(graph, folder)
+    return graph
+
+
 class Converted:
     def __init__(self, folder: Path, tags: Sequence[str] | None = None) -> None:
         bundles = require_bundles(folder)
-        proto = locate.read_proto(folder)
-        self._folder = folder
-        self._graph = proto.meta_graphs[signatures.choose_meta_graph(proto, tags, folder)]
-        check_ops(self._graph, folder)
+        self._folder, self._graph = folder, _meta_graph(folder, tags)
         self.tags = list(self._graph.meta_info_def.tags)
         self.keys = {name: key for stored in bundles for name, key in stored.keys.items()}
         # A node that calibrates live may switch to 8 bits between two requests.
@@ -47,9 +51,7 @@ class Converted:
         return {key: signatures.inputs(self._graph, key) for key in chosen}
 
     def check_original(self, folder: Path, keys: Sequence[str]) -> None:
-        proto = locate.read_proto(folder)
-        graph = proto.meta_graphs[signatures.choose_meta_graph(proto, self.tags, folder)]
-        check_ops(graph, folder)
+        graph = _meta_graph(folder, self.tags)
         for key in signatures.choose(graph, keys, folder):
             if signatures.inputs(graph, key) != signatures.inputs(self._graph, key):
                 raise InputError(
@@ -120,11 +122,8 @@ def accuracy(
             for name, found in score(candidate, reference, key, batch, by_tensor).errors.items():
                 row = {"signature": key, "output": name, "metric": found.metric}
                 kept, error = worst.setdefault((key, name), row), float(found.values.max(initial=0))
-                for figure, value in (
-                    ("error", error),
-                    ("largest_difference", found.largest_difference),
-                ):
-                    kept[figure] = max(kept.get(figure, 0.0), value)
+                figures = {"error": error, "largest_difference": found.largest_difference}
+                kept |= {what: max(kept.get(what, 0.0), value) for what, value in figures.items()}
                 if error > limit and failing is None:
                     failing = key, batch, list(dict.fromkeys(order))
     first = _first_to_diverge(converted, *failing, limit) if failing else None
@@ -181,15 +180,15 @@ def speed(
             ordered = sorted(by_shapes, key=lambda shapes: _size(by_shapes[shapes][1]))
             del by_shapes[ordered[len(ordered) // 2]]
     converted.check_original(original, [key for key, _ in by_shapes.values()])
-    before, after = tf.saved_model.load(str(original), converted.tags), converted.load()
-    sides = (
-        (lambda key, x: after.signatures[key](**x)),
-        (lambda key, x: before.signatures[key](**x)),
+    source, model = tf.saved_model.load(str(original), converted.tags), converted.load()
+    after, before = (
+        (lambda k, x: model.signatures[k](**x)),
+        (lambda k, x: source.signatures[k](**x)),
     )
     rows = []
     for key, batch in sorted(by_shapes.values(), key=lambda request: _size(request[1])):
         with converted.watching() as problems:
-            timed = score(*sides, key, batch, timed=True)
+            timed = score(after, before, key, batch, timed=True)
         rows.append(
             {
                 "signature": key,
