@@ -56,6 +56,7 @@ class TrtGraphConverterV2:
         timing_cache: PathLike | None = None,
         hardware_compatible: bool = False,
         version_compatible: bool = False,
+        allow_tf32: bool | None = None,
     ) -> None:
         params = conversion_params or TrtConversionParams(
             max_workspace_size_bytes,
@@ -89,6 +90,7 @@ class TrtGraphConverterV2:
                 options.whole_number("optimization_level", optimization_level, 0, 5),
                 bool(hardware_compatible),
                 bool(version_compatible),
+                options.tf32(allow_tf32),
             ),
             minimum_segment_size=options.whole_number(
                 "minimum_segment_size", params.minimum_segment_size, -1

@@ -6,6 +6,8 @@ import numbers
 import os
 from typing import NamedTuple
 
+import tensorflow as tf
+
 from tftrt_ext.core.segments import PRECISIONS
 from tftrt_ext.errors import InputError
 
@@ -54,6 +56,12 @@ def workspace_bytes(limit: object) -> int:
     """0 for no limit."""
     size = whole_number("max_workspace_size_bytes", 0 if limit is None else limit, 0)
     return 0 if size >= DEFAULT_TRT_MAX_WORKSPACE_SIZE_BYTES else size
+
+
+def tf32(allowed: bool | None) -> bool:
+    if allowed is None:
+        return tf.config.experimental.tensor_float_32_execution_enabled()
+    return bool(allowed)
 
 
 def denied_ops() -> frozenset[str]:

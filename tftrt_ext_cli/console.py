@@ -125,6 +125,7 @@ def _register(name: str) -> None:
 
 
 ARGUMENTS = {
+    "tf32": "allow_tf32",
     "tag": "input_saved_model_tags",
     "signature": "input_saved_model_signature_key",
     "dynamic_shape": "use_dynamic_shape",

@@ -130,6 +130,9 @@ def convert(
     version_compatible: Annotated[
         bool, Option("--version-compatible", help="Plans for later TensorRTs too.")
     ] = False,
+    tf32: Annotated[
+        bool | None, Option(help="TF32 in FP32 products. By default, as TensorFlow has it.")
+    ] = None,
     plans: Annotated[bool, Option(help="Store the built plans.")] = True,
     warmup: Annotated[bool, Option("--warmup", help="Write TF Serving's warm-up file.")] = False,
     measure: Annotated[bool, Option(help="Verify and time the result.")] = True,

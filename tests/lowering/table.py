@@ -470,7 +470,12 @@ REDUCTION = [
     Case("to a scalar", lambda x: (tf.reduce_mean(x), tf.nn.l2_loss(x)), CUBE),
     Case(
         "of integers",
-        lambda i: [f(i, 1) for f in (tf.reduce_sum, tf.reduce_mean, tf.reduce_prod)],
+        # Without the bounds, the mean's sum would need 64 bits, which TensorRT 8.6 lacks.
+        lambda i: (
+            tf.reduce_sum(i, 1),
+            tf.reduce_mean(tf.clip_by_value(i, -9, 9), 1),
+            tf.reduce_prod(i, 1),
+        ),
         I,
     ),
     Case(

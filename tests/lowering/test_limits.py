@@ -115,6 +115,8 @@ def test_a_data_dependent_size_splits_the_model_and_is_explained(tmp_path):
         (lambda i: tf.cast(i * 3 // 3, tf.float32), LONGS, True),
         (tf.reduce_sum, LONGS, True),
         (tf.cumsum, LONGS, True),
+        (tf.reduce_mean, INTS, True),
+        (lambda i: tf.reduce_mean(i % 256, 1), tf.TensorSpec([None, 100], tf.int32), False),
         (lambda i: tf.cast(i, tf.int64) * 2, INTS, True),
         (lambda x: tf.cast(x, tf.int64), ROWS, True),
         (lambda x: tf.shape(x, tf.int64) * 100_000, ROWS, True),
@@ -152,6 +154,14 @@ def test_int64_arithmetic_is_exact_beyond_32_bits():
     i, j = np.int64([2**60 + 1, -(2**55) - 1, 7, -(2**55) - 2]), np.int64([3, 2**33, -(2**40), -1])
     for actual, expected in zip(Direct(function, LONGS, LONGS)(i, j), function(i, j), strict=True):
         np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize(
+    "numbers", [np.full(3000 * 3000, 250), [1_700_000_000, 1_700_000_201], [-(2**31), -(2**31), 4]]
+)
+def test_an_int32_mean_is_summed_in_64_bits(numbers):
+    (mean,) = Direct(tf.reduce_mean, INTS)(np.int32(numbers))
+    assert mean.dtype == np.int32 and mean == int(np.mean(numbers))
 
 
 def test_depthwise_dilation_as_an_attribute_which_only_some_of_tensorflows_kernels_take():

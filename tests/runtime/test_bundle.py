@@ -15,6 +15,7 @@ import pytest
 from tests.runtime import support
 from tests.runtime.support import WEIGHTS, batches, dense, dense_answer, relative_error, rows
 from tftrt_ext import bundle, runtime
+from tftrt_ext.core.conditions import Check, Conditions, Step
 from tftrt_ext.core.profiles import Profile
 from tftrt_ext.core.records import Records, Timing
 from tftrt_ext.core.segments import EngineOptions, Form, Plan
@@ -38,7 +39,8 @@ def test_everything_comes_back(tmp_path):
     segment = dataclasses.replace(
         segment,
         forms={"float": Form(model), "weak": Form(model, ("node_p",))},
-        options=EngineOptions(False, 5, True, 2**40, 1, True, False),
+        options=EngineOptions(False, 5, True, 2**40, 1, True, False, True, True),
+        conditions=Conditions().with_equal((0, 0), (0, 1)),
     )
     written = bundle.write(tmp_path / "bundle", [dense(), segment])
     read = bundle.read(tmp_path / "bundle")
@@ -114,7 +116,7 @@ def with_huge_count(data):
         (lambda data: flip(data, 0), "does not start"),
         (lambda data: flip(data, 1000), "blob fails its checksum"),
         (lambda data: flip(data, -1), "index fails its checksum"),
-        (lambda data: data[:8] + b"\2" + data[9:], "format version 2.*Upgrade"),
+        (lambda data: data[:8] + b"\77" + data[9:], "format version 63.*Upgrade"),
         (with_huge_count, "out of range"),
     ],
 )
@@ -137,6 +139,10 @@ def test_both_readers_refuse_damage_and_name_the_file(tmp_path, damage, message)
         {"profiles": (batches(4, 2),)},
         {"plans": (Plan(0, "a", b"b"),)},
         {"optimization_level": 6},
+        {"conditions": Conditions().with_equal((0, 0), (1, 0))},
+        {"conditions": Conditions().with_equal((0, 0), (0, 2))},
+        {"conditions": Conditions((Step("add", 0, 0),))},
+        {"conditions": Conditions((Step("constant", 1),), (Check(0, "==", 1, ""),))},
     ],
 )
 def test_an_inconsistent_segment_is_refused(tmp_path, fields):

@@ -1,11 +1,11 @@
-"""What the writer and the reader agree on. ops/core/bundle.cc reads the same layout."""
+"""What the writer and the reader agree on. ops/core/bundle_format.cc reads the same layout."""
 
 from __future__ import annotations
 
 import struct
 
 MAGIC = b"TFTRTEXT"
-VERSION = 1
+VERSION = 2
 HEADER = struct.Struct("<8sQQQ32s")
 """The magic, the version, the index's offset and size, and the index's SHA-256."""
 INTEGER = struct.Struct("<q")
@@ -23,8 +23,12 @@ OPTIONS = (
     ("optimization_level", int),
     ("hardware_compatible", bool),
     ("version_compatible", bool),
+    ("tf32", bool),
+    ("pads_batch", bool),
 )
 """The fields of `EngineOptions`, in their stored order."""
+OPTION_COUNTS = {1: 7, 2: 9}
+"""How many of them each version stores."""
 
 
 def aligned(offset: int) -> int:

@@ -19,6 +19,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from tftrt_ext.bundle import layout, weights
+from tftrt_ext.core.conditions import OPS, RELATIONS, Check, Conditions, Step
 from tftrt_ext.core.profiles import Profile, Shapes
 from tftrt_ext.core.records import Records, parse
 from tftrt_ext.core.segments import Binding, EngineOptions, Form, Plan, Segment
@@ -79,7 +80,7 @@ class _Parser:
         _require(size <= layout.MAX_INDEX_BYTES, "its index is over the size limit")
         _require(hashlib.sha256(data[offset:]).digest() == digest, "its index fails its checksum")
         self.digest: str = digest.hex()
-        self._path, self._data, self._at = path, data, offset
+        self._path, self._data, self._at, self._version = path, data, offset, version
 
         self._blobs: list[memoryview | None] = []
         start = layout.HEADER.size
@@ -132,7 +133,8 @@ class _Parser:
 
     def _segment(self) -> Segment:
         name, precision, needs_int64, live = self._str(), self._str(), self._int(), self._int()
-        options: dict[str, Any] = {key: kind(self._int()) for key, kind in layout.OPTIONS}
+        stored = layout.OPTIONS[: layout.OPTION_COUNTS[self._version]]
+        options: dict[str, Any] = {key: kind(self._int()) for key, kind in stored}
         return Segment(
             name=name,
             precision=precision,
@@ -141,6 +143,7 @@ class _Parser:
             options=EngineOptions(**options),
             inputs=self._list(self._binding),
             outputs=self._list(self._binding),
+            conditions=self._conditions() if self._version >= 2 else Conditions(),
             forms=dict(self._list(lambda: (self._str(), self._form()))),
             fallback_weights=self._list(self._array),
             profiles=self._list(lambda: Profile(self._shapes(), self._shapes(), self._shapes())),
@@ -152,6 +155,19 @@ class _Parser:
         name, dtype, is_shape = self._str(), ir.DataType(self._int()).numpy(), bool(self._int())
         shape = tuple(None if dim < 0 else dim for dim in self._list(self._int))
         return Binding(name, dtype.name, shape, is_shape)
+
+    def _one_of(self, choices: tuple[_T, ...]) -> _T:
+        number = self._int()
+        _require(0 <= number < len(choices), "a number is out of range")
+        return choices[number]
+
+    def _conditions(self) -> Conditions:
+        return Conditions(
+            self._list(lambda: Step(self._one_of(OPS), self._int(), self._int())),
+            self._list(
+                lambda: Check(self._int(), self._one_of(RELATIONS), self._int(), self._str())
+            ),
+        )
 
     def _form(self) -> Form:
         graph, float32_nodes = bytes(self._blob()), self._list(self._str)

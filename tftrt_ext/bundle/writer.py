@@ -14,6 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tftrt_ext.bundle import layout, reader, weights
+from tftrt_ext.core.conditions import OPS, RELATIONS
 from tftrt_ext.core.segments import Binding, Form, Segment
 from tftrt_ext.errors import InputError
 
@@ -123,6 +124,8 @@ def _segment(segment: Segment, blobs: _Blobs) -> tuple[Any, ...]:
         tuple(getattr(segment.options, name) for name, _ in layout.OPTIONS),
         [_binding(binding) for binding in segment.inputs],
         [_binding(binding) for binding in segment.outputs],
+        [(OPS.index(op), a, b) for op, a, b in segment.conditions.steps],
+        [(a, RELATIONS.index(how), b, origin) for a, how, b, origin in segment.conditions.checks],
         [(name, *_form(form, blobs)) for name, form in sorted(segment.forms.items())],
         [_array(np.asarray(array), blobs) for array in segment.fallback_weights],
         [

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from tftrt_ext.core.conditions import Conditions
 from tftrt_ext.core.graph import Shape
 from tftrt_ext.core.profiles import Profile, Shapes
 from tftrt_ext.core.records import Records
@@ -60,6 +61,11 @@ class EngineOptions:
     optimization_level: int = 3
     hardware_compatible: bool = False
     version_compatible: bool = False
+    tf32: bool = False
+    """FP32 convolutions and matrix products may round their operands to 10 bits."""
+    pads_batch: bool = False
+    """Axis 0 of every input and output is one batch of independent rows, and there is no shape
+    input. So a request may run, padded, on an exact profile of more rows."""
 
 
 @dataclass(frozen=True)
@@ -71,11 +77,14 @@ class Segment:
     outputs: tuple[Binding, ...]
     forms: Mapping[str, Form]
     """"float" is the graph as lowered, and is always there. Below FP32 there are also "strong",
-    for strongly typed builders, and "weak", in FP32 with Q/DQ, for TensorRT 8.6."""
+    for strongly typed builders, and "weak", in FP32 with Q/DQ, for TensorRT 8.6. docs/format.md
+    says who takes "attention" and "cpu"."""
     precision: str = "FP32"
     """Of the forms as they stand: FP32, FP16, BF16, INT8 or FP8."""
     needs_int64: bool = False
     """A 32-bit engine could give a wrong answer, even for inputs that fit in 32 bits."""
+    conditions: Conditions = Conditions()  # noqa: RUF009
+    """The forms are right only for the shapes that meet these."""
     fallback_weights: tuple[np.ndarray, ...] = ()
     """The constants of the original ops, as TensorFlow lays them out."""
     profiles: tuple[Profile, ...] = ()

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from tftrt_ext.core.conditions import Relation, relates
 from tftrt_ext.core.graph import Node
 from tftrt_ext.lowering import dims, layout, onnx_ops
 from tftrt_ext.lowering.dims import Dim, Expr
@@ -31,6 +32,8 @@ class Builder:
         """For each output of that node, whether anything reads it."""
         self.hints: dict[Value, Any] = {}
         """What a value means, where its ops no longer show it."""
+        self.required: dict[tuple[Dim, Relation, Dim], str] = {}
+        """What must hold of a request's sizes, and the first node that needs it."""
         self._values: dict[Any, Value] = {}
 
     def op(self, op_type: str, /, *operands: Any, **attrs: Any) -> Value:
@@ -43,6 +46,7 @@ class Builder:
         inputs = [self._operand(operand, typed[-1] if typed else None) for operand in operands]
         present = [value for value in inputs if value is not None]
         if op_type in onnx_ops.ELEMENTWISE and len(present) == len(inputs):
+            self.require_broadcast(*(value.shape for value in present))
             return layout.elementwise(present, lambda *xs: self._elementwise(op_type, xs, attrs))
         if op_type == "Transpose" and present:
             attrs.setdefault("perm", list(reversed(range(present[0].rank))))
@@ -94,6 +98,30 @@ class Builder:
         self._values[key] = value
         return value
 
+    def require(self, left: Dim, relation: Relation, right: Dim) -> None:
+        """Leave to the original ops each request for which this does not hold.
+
+        For what TensorFlow's kernel checks, and for what a rule assumes. That no size is negative,
+        and that the operands of `op` broadcast, is required already.
+        """
+        if not isinstance(left, Expr) and not isinstance(right, Expr):
+            if not relates(left, relation, right):
+                raise Unsupported(f"its sizes do not fit: it needs {left} {relation} {right}")
+        elif not _is_proven(left, relation, right):
+            origin = f"{self.node.op} {self.node.name}" if self.node else "an input"
+            self.required.setdefault((left, relation, right), origin)
+
+    def require_equal(self, *shapes: Sequence[Dim]) -> None:
+        for first, *others in zip(*shapes, strict=True):
+            for size in others:
+                self.require(first, "==", size)
+
+    def require_broadcast(self, *shapes: tuple[Dim, ...]) -> None:
+        whole = dims.broadcast(*shapes)
+        for shape in shapes:
+            for size, target in zip(shape[::-1], whole[::-1], strict=False):
+                self.require(size, "broadcasts to", target)
+
     @contextlib.contextmanager
     def on_behalf_of(self, value: Value) -> Iterator[None]:
         """Credit new ops to the TensorFlow node that made `value`, which they replace."""
@@ -118,7 +146,10 @@ class Builder:
             unknowns.atom("size", value, axis, natural=True) if dim is None else dim
             for axis, dim in enumerate(shape)
         )
-        unknowns.naturals.update(dim for dim in value.shape if isinstance(dim, Expr))
+        for dim in value.shape:
+            if isinstance(dim, Expr) and dim not in unknowns.naturals:
+                self.require(0, "<=", dim)
+                unknowns.naturals.add(dim)
 
     def _elementwise(self, op: str, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Value:
         variadic = op in ("Max", "Min") and len(inputs) != 2
@@ -136,6 +167,12 @@ class Builder:
 
 
 _NEUTRAL = {"And": True, "Or": False, "Mul": 1}
+
+
+def _is_proven(left: Dim, relation: Relation, right: Dim) -> bool:
+    if relation == "<=":
+        return dims.is_natural(right - left)
+    return left == right or (relation == "broadcasts to" and left == 1)
 
 
 def _plain(attribute: Any) -> Any:

@@ -170,6 +170,11 @@ def ceil_div(a: Dim, b: int) -> Dim:
     return (a + (b - 1)) // b
 
 
+def or_rest(size: Dim, rest: Dim) -> Dim:
+    """The size, or the rest if the size is -1."""
+    return size if is_natural(size) else size - minimum(size, 0) * (rest + 1)
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     return math.prod(dims)
 

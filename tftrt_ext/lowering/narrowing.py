@@ -49,7 +49,9 @@ class Narrowing:
                 if rule.is_ours:
                     interval = _result(node.op, [x for _, x in data], intervals, result)
                 self._intervals[ref] = interval if _fits(interval) else _INT32
-            if inherited or (result.dtype == "int64" and not _fits(interval)):
+            # The interval of a mean is its sum's, which is taken in 64 bits.
+            is_wide = result.dtype == "int64" or node.op == "Mean"
+            if inherited or (is_wide and not _fits(interval)):
                 self.suspect.add(ref)
 
     def _interval(self, ref: Ref, value: Value) -> Interval:
@@ -115,7 +117,9 @@ def _result(
     if op == "ClipByValue":
         return min(lows[1:]), max(highs[1:])
     if op in ("Sum", "Mean", "Cumsum"):
-        shape = operands[0].static_shape
+        axes = operands[1].const
+        assert axes is not None
+        shape = [operands[0].static_shape[axis] for axis in axes.ravel()]
         count = math.prod(size or INT32_MAX for size in shape) if None not in shape else INT32_MAX
         return min(lows[0], 0) * count, max(highs[0], 0) * count
     return min(-1 if op == "Sign" else 0, *lows), max(1, *highs)  # It only moves or selects values.

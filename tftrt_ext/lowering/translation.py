@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from tftrt_ext.core.conditions import Conditions
 from tftrt_ext.core.graph import Graph, Ref, Region
 from tftrt_ext.core.segments import Binding
 from tftrt_ext.lowering import emit, onnx_ops, peephole
+from tftrt_ext.lowering.requirements import Checkable
 from tftrt_ext.lowering.value import Value
 from tftrt_ext.lowering.walk import Walk
 
@@ -25,9 +27,10 @@ class Refused(Exception):
 class Lowered:
     model: ir.Model
     inputs: tuple[tuple[Ref, Binding], ...]
-    """The shape inputs come last. Those that the model does not need are left out."""
+    """The shape inputs come last. Those that neither model nor conditions need are left out."""
     outputs: tuple[Binding, ...]
     needs_int64: bool
+    conditions: Conditions
 
 
 def refusals(graph: Graph) -> dict[str, str]:
@@ -46,7 +49,9 @@ def lower(graph: Graph, region: Region) -> Lowered:
         outputs[_output(walk, ref, outputs)] = str(ref)
     peephole.fold(list(outputs))
     values = peephole.ancestors(list(outputs))
-    needed, deciding = set(values), emit.shape_deciding(values)
+    checkable = Checkable(walk.builder.required)
+    needed = {*values, *checkable.measured, *checkable.read}
+    deciding = emit.shape_deciding(values) | checkable.read
     refs = [ref for ref in dict.fromkeys((*region.inputs, *walk.inputs)) if ref in walk.inputs]
     inputs = {ref: walk.inputs[ref] for ref in refs if walk.inputs[ref] in needed}
     inputs = dict(sorted(inputs.items(), key=lambda item: item[1] in deciding))
@@ -58,6 +63,7 @@ def lower(graph: Graph, region: Region) -> Lowered:
         ),
         tuple(Binding(name, x.dtype, x.static_shape) for x, name in outputs.items()),
         needs_int64=any(ref in walk.narrowing.suspect for ref in region.outputs),
+        conditions=checkable.conditions(list(inputs.values())),
     )
 
 

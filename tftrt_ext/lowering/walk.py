@@ -124,6 +124,7 @@ def _conform(value: Value, spec: TensorSpec) -> Value:
     shape = [dim if size is None else size for dim, size in zip(value.shape, expected, strict=True)]
     if tuple(shape) == value.shape:
         return value
+    value.graph.require_equal(value.shape, shape)
     source, perm = layout.stored(value)
     pinned = layout.pinned_reshape(source, layout.permute(shape, layout.inverse(perm)))
     return layout.transpose(pinned, perm)

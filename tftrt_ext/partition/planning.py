@@ -248,6 +248,7 @@ class _Planner:
                 outputs=lowered.outputs,
                 forms=precision.float_forms(lowered.model),
                 needs_int64=lowered.needs_int64,
+                conditions=lowered.conditions,
                 fallback_weights=tuple(fallback_weights(graph, region).values()),
                 options=self._policy.options,
             )
@@ -261,8 +262,9 @@ class _Planner:
     def _content(self, graph: Graph, region: Region) -> str:
         """A hash of what the region computes, whatever its nodes are called."""
         labels: dict[Ref, object] = {ref: ("input", i) for i, ref in enumerate(region.inputs)}
+        weights = fallback_weights(graph, region)
         for index, ref in enumerate(constants_of(graph, region)):
-            labels[ref] = (index, self._digest(graph.constants[ref]))
+            labels[ref] = (index, self._digest(graph.constants[ref]), ref in weights)
         parts: list[object] = [self._policy.precision, [graph.spec(ref) for ref in region.inputs]]
         for index, name in enumerate(region.nodes):
             node = graph.nodes[name]

@@ -62,6 +62,7 @@ def describe_engine(segment: Segment) -> dict[str, Any]:
     return {
         "name": segment.name,
         "precision": segment.precision,
+        "tf32": segment.options.tf32,
         "inputs": [dataclasses.asdict(binding) for binding in segment.inputs],
         "outputs": [dataclasses.asdict(binding) for binding in segment.outputs],
         "profiles": [

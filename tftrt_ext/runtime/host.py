@@ -42,10 +42,11 @@ _live_hook: LiveHook | None = None
 
 @contextlib.contextmanager
 def intercept(key: str, hook: InterceptHook) -> Iterator[None]:
-    """Gives `hook` copies of the inputs of every call of that node, on any thread.
+    """Gives `hook` copies of the inputs of each call that meets the node's conditions.
 
-    What it returns are the node's outputs, or None to have the original ops answer. Neither
-    counts in `stats()`. If it raises, the original ops answer, and the error is raised on leaving.
+    It may run on any thread. What it returns are the node's outputs, or None to have the original
+    ops answer. Neither counts in `stats()`. If it raises, the original ops answer, and the error is
+    raised on leaving.
     """
     interception = _Interception(hook)
     if _interceptions.setdefault(key, interception) is not interception:

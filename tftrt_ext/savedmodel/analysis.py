@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tftrt_ext.core.graph import Graph, Node, Ref, Shape, TensorSpec
-from tftrt_ext.savedmodel import attrs, constant_ops, protos, shapes, tf1_flow
+from tftrt_ext.savedmodel import attrs, constant_ops, op_names, protos, shapes, tf1_flow
 from tftrt_ext.savedmodel.flat import ARG, Flat, Names, Op, unique
 from tftrt_ext.savedmodel.folding import Folder, Values
 from tftrt_ext.savedmodel.inline import inline, without_identities
@@ -107,7 +107,8 @@ def _with_static_sizes(flat: Flat, constants: Values) -> tuple[Flat, Values]:
 
 def _node(op: Op) -> Node:
     if op.op in (ARG, "Const"):
-        return Node(op.name, op.op, {}, {}, op.outputs, op.after)
+        marks = {"is_weight": True} if op_names.RESTORED_WEIGHT in op.attr else {}
+        return Node(op.name, op.op, {}, marks, op.outputs, op.after)
     full = attrs.with_defaults(op.op, op.attr)
     operands: dict[str, Ref | tuple[Ref, ...]] = {}
     implied: set[str] = set()

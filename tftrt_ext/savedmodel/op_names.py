@@ -7,6 +7,9 @@ WEIGHTS = "TftrtExt>Weights"
 BUNDLE_HANDLE = "TftrtExt>BundleHandle"
 LOAD_BUNDLE = "TftrtExt>LoadBundle"
 
+RESTORED_WEIGHT = "_tftrt_weight"
+"""An attribute of the `Const` nodes that replace the outputs of a `WEIGHTS` node."""
+
 BUNDLE_ATTRS = {ENGINE: "segment", WEIGHTS: "segment", BUNDLE_HANDLE: "digest"}
 """The attribute by which each op names something in the bundle."""
 

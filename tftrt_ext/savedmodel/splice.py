@@ -32,9 +32,21 @@ def constants_of(graph: Graph, region: Region) -> tuple[Ref, ...]:
 
 
 def fallback_weights(graph: Graph, region: Region) -> dict[Ref, np.ndarray]:
-    """The constants that the original ops get from the bundle."""
-    values = {ref: graph.constants[ref] for ref in constants_of(graph, region)}
-    return {ref: value for ref, value in values.items() if value.size > _LARGEST_INLINE_CONSTANT}
+    """The constants that the original ops get from the bundle.
+
+    Among them is all that comes from variables. As `Const` nodes those would be open to Grappler
+    rewrites that the source never met, and one of these aborts the process.
+    """
+    hidden: set[str] = set()
+    for node in graph.nodes.values():
+        inherits = any(ref.node in hidden and ref in graph.constants for ref in node.inputs)
+        if inherits or node.op == ARG or "is_weight" in node.attrs:
+            hidden.add(node.name)
+    return {
+        ref: graph.constants[ref]
+        for ref in constants_of(graph, region)
+        if ref.node in hidden or graph.constants[ref].size > _LARGEST_INLINE_CONSTANT
+    }
 
 
 class Splicer:

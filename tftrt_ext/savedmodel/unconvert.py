@@ -92,7 +92,8 @@ def _restore(
                 raise InputError("The model's bundle is missing from its assets. Copy it again.")
             for index, value in enumerate(weights()[key]):
                 name = f"{node.name}/restored_{index}"
-                nodes.append(NodeDef(name=name, op="Const", attr=attrs.of_constant(value)))
+                attr = {**attrs.of_constant(value), op_names.RESTORED_WEIGHT: attrs.of_bool(True)}
+                nodes.append(NodeDef(name=name, op="Const", attr=attr))
                 tensors[f"{node.name}:weights:{index}"] = f"{name}:output:0"
             _become(node, "NoOp", ())
         elif node.op in _LOADERS:

@@ -41,7 +41,10 @@ class Converted:
         self.keys = {name: key for stored in bundles for name, key in stored.keys.items()}
         # A node that calibrates live may switch to 8 bits between two requests.
         self.tolerance = max(
-            TOLERANCES["INT8" if segment.live_requests else segment.precision]
+            max(
+                TOLERANCES["INT8" if segment.live_requests else segment.precision],
+                TOLERANCES["FP16" if segment.options.tf32 else "FP32"],  # Both have 10 bits.
+            )
             for stored in bundles
             for segment in stored.segments
         )

@@ -33,7 +33,11 @@ def select(use_dynamic_shape: bool | None, name: object) -> str:
 
 
 def with_profiles(segment: Segment, seen: Seen, strategy: str, limit: int) -> Segment:
-    usable = {shapes: n for shapes, n in seen.items() if _can_run(segment.inputs, shapes)}
+    usable = {
+        shapes: n
+        for shapes, n in seen.items()
+        if _can_run(segment.inputs, shapes) and segment.conditions.hold(shapes)
+    }
     profiles = choose(segment.inputs, usable, strategy, limit)
     if len(profiles) > limit:
         warnings.warn(

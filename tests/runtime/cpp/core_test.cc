@@ -26,8 +26,8 @@ std::string bundle_path, bundle_digest, work_folder;
 thread_local int64_t allocations = 0;
 
 // The bundle's segments. kSaved has the profile 1..8 with a plan, and kUnplanned has it without.
-// Each may add two engines at run time.
-enum SegmentNumber { kSaved, kUnplanned, kBare, kBatchOnly };
+// kPadded pads up to 16, and has the condition of at most 15. Each may add two engines at run time.
+enum SegmentNumber { kSaved, kUnplanned, kBare, kBatchOnly, kPadded };
 
 class VectorRequest final : public Request {
  public:
@@ -165,6 +165,15 @@ void Int64IsNarrowedOnlyWhereItFits() {
   CHECK(model.Declines(4, Reason::kInt64OutOfRange, int64_t{INT32_MIN} - 1));
 }
 
+void OneEngineAnswersEverySmallerBatchThatMeetsTheConditions() {
+  Model model(kPadded);
+  CHECK(model.Declines(16, Reason::kUnsuitedSizes) && toy::builds == 0);
+  for (int size = 15; size > 0; --size) CHECK(model.Answers(size));
+  VectorRequest request(7);
+  const int64_t before = allocations;
+  CHECK(request.RunOn(*model.node) && allocations == before && toy::builds == 1);
+}
+
 void OneBuildServesAllWhoWait() {
   Model model(kUnplanned);
   toy::hold_builds = true;
@@ -292,7 +301,7 @@ void ManyThreadsLoadRunAndUnload() {
     InParallel(16, [&](int seed) {
       std::mt19937 random(seed);
       for (int round = 0; round < 20; ++round) {
-        Model model(static_cast<SegmentNumber>(random() % 4));
+        Model model(static_cast<SegmentNumber>(random() % 5));
         if (random() % 2) model.node->Preload(Device::Cpu());
         model.holder.reset();
         for (int i = 0; i < 30; ++i) answered += model.Answers(1 + random() % 12, random() % 1000);
@@ -337,6 +346,7 @@ int main(int argc, char** argv) {
   RUN(ProfilesCoverDimensionsAndValues);
   RUN(AWarmRequestAllocatesNothing);
   RUN(Int64IsNarrowedOnlyWhereItFits);
+  RUN(OneEngineAnswersEverySmallerBatchThatMeetsTheConditions);
   RUN(OneBuildServesAllWhoWait);
   RUN(AFailedBuildIsNotTriedAgain);
   RUN(ExactShapesTakeOverFromAFailedRange);

@@ -109,7 +109,7 @@ inline void ReleaseEngine(void* handle) {
 }
 
 inline const TftrtBackend kBackend = {
-    "toy", "toy", "1.0.0", false,         false,   false,   true,           false,
+    "toy", "toy", "1.0.0", false,         false,   false,   false,          true,         false,
     Build, Load,  nullptr, CreateContext, Reshape, Enqueue, ReleaseContext, ReleaseEngine};
 inline const TftrtHost kHost = {[](const char*, const TftrtSink*) { return &kBackend; }, nullptr,
                                 nullptr};

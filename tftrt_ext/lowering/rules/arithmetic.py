@@ -43,12 +43,15 @@ def add(graph: Builder, x: Value, y: Value) -> Value:
 
 @lowers("AddN", dtypes=NUMBERS)
 def add_n(graph: Builder, values: Sequence[Value]) -> Value:
+    graph.require_equal(*(x.shape for x in values))
     return functools.reduce(operator.add, values)
 
 
 @lowers("BiasAdd", dtypes=NUMBERS)
 def bias_add(graph: Builder, x: Value, bias: Value, *, data_format: str) -> Value:
-    return x + arrays.along(bias, 1 if data_format == "NCHW" else x.rank - 1, x.rank)
+    axis = 1 if data_format == "NCHW" else x.rank - 1
+    graph.require_equal([x.shape[axis]], bias.shape)
+    return x + arrays.along(bias, axis, x.rank)
 
 
 @lowers("Sub", dtypes=NUMBERS)
@@ -78,6 +81,7 @@ def minimum(graph: Builder, x: Value, y: Value) -> Value:
 
 @lowers("ClipByValue", dtypes=ORDERED)
 def clip_by_value(graph: Builder, x: Value, low: Value, high: Value) -> Value:
+    graph.require_equal(x.shape, *(bound.shape for bound in (low, high) if bound.rank))
     if x.dtype in FLOATS and None not in (low.scalar(), high.scalar()):
         return graph.op("Clip", x, low.scalar(), max(low.scalar(), high.scalar()))
     return arrays.clamp(x, low, high)
@@ -177,8 +181,6 @@ for _op in ("Less", "LessOrEqual", "Greater", "GreaterOrEqual"):
 
 @lowers("Equal")
 def is_equal(graph: Builder, x: Value, y: Value, *, incompatible_shape_error: bool) -> Value:
-    """With `incompatible_shape_error` off, as `==` has it, shapes that do not broadcast at run time
-    fail the engine."""
     for a, b in zip(x.static_shape[::-1], y.static_shape[::-1], strict=False):
         if a != b and not {a, b} & {None, 1}:
             raise Unsupported("the shapes of its operands do not broadcast")
@@ -187,6 +189,7 @@ def is_equal(graph: Builder, x: Value, y: Value, *, incompatible_shape_error: bo
 
 @lowers("ApproximateEqual", dtypes=FLOATS)
 def approximate_equal(graph: Builder, x: Value, y: Value, *, tolerance: float) -> Value:
+    graph.require_equal(x.shape, y.shape)
     return abs(x - y) < tolerance
 
 
@@ -217,4 +220,6 @@ def select_v2(graph: Builder, condition: Value, x: Value, y: Value) -> Value:
 
 @lowers("Select", typed_operand=1)
 def select(graph: Builder, condition: Value, x: Value, y: Value) -> Value:
+    graph.require_equal(x.shape, y.shape)
+    graph.require_equal(condition.shape, x.shape[: condition.rank])
     return where(arrays.along(condition, 0, x.rank) if condition.rank == 1 else condition, x, y)

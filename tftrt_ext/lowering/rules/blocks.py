@@ -46,6 +46,8 @@ def keep_batched(x: Value, y: Value, axis: int) -> Value:
 
 def _for_each_axis(x: Value, blocks: list[int], amounts: Value) -> tuple[list[int], arrays.Pads]:
     flat, rest = x.graph.shapes.of(amounts), x.rank - len(blocks) - 1
+    for amount in flat:
+        x.graph.require(0, "<=", amount)
     pairs = list(zip(flat[::2], flat[1::2], strict=True))
     return [1, *blocks, *[1] * rest], [(0, 0), *pairs, *[(0, 0)] * rest]
 
@@ -58,6 +60,7 @@ def space_to_batch(graph: Builder, x: Value, block_shape: Value, paddings: Value
     for axis in reversed(range(x.rank)):
         if (block := blocks[axis]) != 1:
             before, size, after = y.shape[:axis], y.shape[axis] // block, y.shape[axis + 1 :]
+            graph.require(size * block, "==", y.shape[axis])
             y = layout.reshape(y, [*before, size, block, *after])
             y = layout.transpose(y, [axis + 1, *(a for a in range(y.rank) if a != axis + 1)])
             y = layout.reshape(y, [block * before[0], *before[1:], size, *after])
@@ -81,6 +84,7 @@ def batch_to_space(graph: Builder, x: Value, block_shape: Value, crops: Value) -
     for axis, block in enumerate(blocks):
         if block != 1:
             shape: list[Dim] = [x.shape[0] // block, *x.shape[1:]]
+            graph.require(shape[0] * block, "==", x.shape[0])
             x = layout.reshape(x, [block, *shape])
             x = layout.transpose(x, [*range(1, axis + 2), 0, *range(axis + 2, x.rank)])
             shape[axis] *= block
@@ -93,6 +97,7 @@ def space_to_depth(graph: Builder, x: Value, *, block_size: int, data_format: st
     form, b = Format.named(data_format), block_size
     source = form.enter(x)
     n, c, h, w = source.shape
+    graph.require_equal([h % b, w % b], [0, 0])
     split = layout.reshape(source, [n, c, h // b, b, w // b, b])
     moved = layout.transpose(split, [0, 3, 5, 1, 2, 4])
     return form.leave(layout.reshape(moved, [n, c * b * b, h // b, w // b]))
@@ -103,6 +108,7 @@ def depth_to_space(graph: Builder, x: Value, *, block_size: int, data_format: st
     form, b = Format.named(data_format), block_size
     source = form.enter(x)
     n, c, h, w = source.shape
+    graph.require(c % (b * b), "==", 0)
     split = layout.reshape(source, [n, b, b, c // (b * b), h, w])
     moved = layout.transpose(split, [0, 3, 4, 1, 5, 2])
     return form.leave(layout.reshape(moved, [n, c // (b * b), h * b, w * b]))

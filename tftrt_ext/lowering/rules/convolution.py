@@ -28,6 +28,7 @@ def _kernel(weight: Value, dilations: Sequence[int]) -> tuple[Value, list[int], 
 
 def _with_channels(x: Value, channels: int) -> Value:
     """TensorRT must know the number of channels when it builds."""
+    x.graph.require(x.shape[1], "==", channels)
     if isinstance(x.shape[1], int):
         return x
     return layout.pinned_reshape(x, (x.shape[0], channels, *x.shape[2:]))
@@ -48,7 +49,6 @@ def _convolve(
     source = _with_channels(form.enter(x), groups * static(kernel.shape[1], "the depth"))
     pads: arrays.Pads = form.pads(padding, explicit, source.shape[2:], spans, strides)
     shape = windows.output_sizes(source, pads, spans, strides, padding == "SAME")
-    graph.shapes.never_zero.update(shape)
     source, pads = windows.absorb_padding(source, pads)
     attrs = windows.pad_attributes(pads, spans, strides)
     if attrs is None or ("auto_pad" in attrs and set(dilations) != {1}):
@@ -168,15 +168,21 @@ def transposed_convolution(
     wanted = graph.shapes.of(sizes)
     channels = depth = static(kernel.shape[1], "the depth")
     if len(wanted) == x.rank:
-        _, given, *wanted = layout.permute(wanted, form.order)
+        batch, given, *wanted = layout.permute(wanted, form.order)
         inferred = graph.node and graph.node.outputs[0].shape
         channels = static((inferred and inferred[form.order[1]]) or given, "the number of channels")
+        graph.require_equal([batch, given], [source.shape[0], channels])
+    pads = form.pads(padding, explicit_paddings, wanted, spans, steps)
+    forward = windows.window_counts(wanted, pads, spans, steps, padding == "SAME")
+    graph.require_equal(forward, source.shape[2:])
+    for size in forward:
+        graph.require(1, "<=", size)
     # The result is a window of the unpadded one, which may be too short by less than a stride.
     whole = [(n - 1) * s + span for n, s, span in zip(source.shape[2:], steps, spans, strict=True)]
     excess = [have - want for have, want in zip(whole, wanted, strict=True)]
     starts: list[Dim] = [dims.maximum(amount, 0) // 2 for amount in excess]
     if padding != "SAME":
-        starts = [pair[0] for pair in form.pads(padding, explicit_paddings, wanted, spans, steps)]
+        starts = [pair[0] for pair in pads]
     cuts, front, back, extra, shape = {}, [], [], [], []
     for axis, (start, amount, step) in enumerate(zip(starts, excess, steps, strict=True)):
         if isinstance(start, int) and isinstance(amount, int):

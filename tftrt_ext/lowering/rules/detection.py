@@ -60,6 +60,9 @@ def combined_suppression(
     steps = min(size, quota * classes)
     if not 1 <= steps <= _MOST_STEPS:
         raise Unsupported(f"it is unrolled, for 1 to {_MOST_STEPS} detections, not {steps}")
+    graph.require_equal(boxes.shape, [batch, count, variants, 4])
+    graph.require(variants, "broadcasts to", classes)
+    graph.require(1, "<=", count)
     flat_boxes = layout.reshape(boxes, [batch, count * variants, 4])
     every = [layout.reshape(side, [batch, count, variants]) for side in _corners(flat_boxes)]
     labels = arrays.iota(scores, classes)

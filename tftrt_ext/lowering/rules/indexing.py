@@ -10,8 +10,33 @@ from tftrt_ext.lowering import arrays, dims, layout
 from tftrt_ext.lowering.arrays import where
 from tftrt_ext.lowering.builder import Builder
 from tftrt_ext.lowering.dims import Dim
+from tftrt_ext.lowering.onnx_ops import RESHAPES
 from tftrt_ext.lowering.registry import lowers
 from tftrt_ext.lowering.value import INTEGERS, NUMBERS, Unsupported, Value, axis_of, ints_of, static
+
+
+def _extent(index: Value) -> tuple[Dim, Dim] | None:
+    """The least and the largest index, if they follow from shapes, as positions do."""
+    while index.op in (*RESHAPES, "Cast", "Expand", "Tile", "Transpose"):
+        index = index.operand()
+    if index.dtype not in INTEGERS:
+        return None
+    if index.const is not None:
+        return (int(index.const.min()), int(index.const.max())) if index.const.size else None
+    if index.items is not None:
+        items = index.items.ravel().tolist()
+        return functools.reduce(dims.minimum, items), functools.reduce(dims.maximum, items)
+    if index.op == "Range" and (index.operand(0).scalar(), index.operand(2).scalar()) == (0, 1):
+        return 0, index.shape[0] - 1
+    if index.op == "Add" and (a := _extent(index.operand(0))):
+        offset = index.operand(1)
+        if offset.rank == 0 and (b := _extent(offset)):
+            return a[0] + b[0], a[1] + b[1]
+    if index.op == "Where" and index.operand(0).op == "Less":  # Keras wraps negative indices.
+        tested, zero = index.operand(0).operand(0), index.operand(0).operand(1)
+        if tested is index.operand(2) and zero.scalar() == 0 and (inner := _extent(tested)):
+            return inner if dims.is_natural(inner[0]) else None
+    return None
 
 
 def _guard(index: Value, size: Dim) -> tuple[Value, Value | None]:
@@ -20,6 +45,10 @@ def _guard(index: Value, size: Dim) -> tuple[Value, Value | None]:
         raise Unsupported("the indices must be int32 or int64")
     if size == 0:
         raise Unsupported("the indexed axis is empty")
+    index.graph.require(1, "<=", size)
+    if (extent := _extent(index)) and not all(isinstance(n, int) for n in (*extent, size)):
+        index.graph.require(0, "<=", extent[0])
+        index.graph.require(extent[1], "<=", size - 1)
     safe = arrays.clamp(index, 0, size - 1)
     if safe.const is not None and (safe.const == index.const).all():
         return index, None
@@ -40,6 +69,7 @@ def gather_batched(x: Value, indices: Value, axis: int, batch_dims: int) -> Valu
     trailing = x.rank - axis - 1
     if not batch_dims:
         return _zero_outside(arrays.take(x, index, axis), [valid], trailing)
+    x.graph.require_equal(x.shape[:batch_dims], indices.shape[:batch_dims])
     # Merge the batch axes with the indexed one, and offset each batch entry's indices.
     batch, between = x.shape[:batch_dims], range(batch_dims, axis)
     moved = layout.transpose(x, [*range(batch_dims), axis, *between, *range(axis + 1, x.rank)])
@@ -150,20 +180,21 @@ def bucketize(graph: Builder, x: Value, *, boundaries: Sequence[float]) -> Value
     return _count(~(layout.unsqueeze(x, x.rank) < graph.constant(boundaries, x.dtype)), "int32")
 
 
-def _rows(ordered: Value) -> Value:
+def _rows(ordered: Value, values: Value) -> Value:
     """Each value is compared with a whole row, which is too slow for long ones."""
     if static(ordered.shape[1], "the length of a sorted row") not in range(1, 1025):
         raise Unsupported("a sorted row must have 1 to 1024 elements")
+    ordered.graph.require(ordered.shape[0], "==", values.shape[0])
     return layout.unsqueeze(ordered, 1)
 
 
 @lowers("LowerBound", dtypes=NUMBERS)
 def lower_bound(graph: Builder, ordered: Value, values: Value, *, out_type: str) -> Value:
     """For sorted rows of a static length, up to 1024."""
-    return _count(_rows(ordered) < layout.unsqueeze(values, 2), out_type)
+    return _count(_rows(ordered, values) < layout.unsqueeze(values, 2), out_type)
 
 
 @lowers("UpperBound", dtypes=NUMBERS)
 def upper_bound(graph: Builder, ordered: Value, values: Value, *, out_type: str) -> Value:
     """For sorted rows of a static length, up to 1024."""
-    return _count(~(_rows(ordered) > layout.unsqueeze(values, 2)), out_type)
+    return _count(~(_rows(ordered, values) > layout.unsqueeze(values, 2)), out_type)

@@ -14,10 +14,16 @@ def _flipped(x: Value, flip: bool) -> Value:
     return layout.transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2]) if flip else x
 
 
+def _product(a: Value, b: Value) -> Value:
+    a.graph.require(a.shape[-1], "==", b.shape[-2])
+    a.graph.require_broadcast(a.shape[:-2], b.shape[:-2])
+    return arrays.matmul(a, b)
+
+
 @lowers("MatMul", dtypes=FLOATS)
 def matmul(graph: Builder, a: Value, b: Value, *, transpose_a: bool, transpose_b: bool) -> Value:
     """The reshapes that `tf.tensordot` puts around it are dropped."""
-    return arrays.matmul(_flipped(a, transpose_a), _flipped(b, transpose_b))
+    return _product(_flipped(a, transpose_a), _flipped(b, transpose_b))
 
 
 @lowers("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", dtypes=FLOATS)
@@ -28,7 +34,9 @@ def batch_matmul(
     if dtype not in FLOATS:
         raise Unsupported(f"TensorRT has no matrix product in {dtype}")
     a, b = arrays.cast(a, dtype), arrays.cast(b, dtype)
-    return arrays.matmul(_flipped(a, adj_x), _flipped(b, adj_y))
+    if graph.node and graph.node.op == "BatchMatMul":  # Its successors broadcast.
+        graph.require_equal(a.shape[:-2], b.shape[:-2])
+    return _product(_flipped(a, adj_x), _flipped(b, adj_y))
 
 
 def _labels(term: str, rank: int) -> str:
@@ -63,6 +71,10 @@ def einsum(graph: Builder, operands: Sequence[Value], *, equation: str) -> Value
     left, out = equation.replace(" ", "").split("->")
     terms = [_labels(term, x.rank) for term, x in zip(left.split(","), operands, strict=True)]
     out = out.replace("...", _among("76543210", "".join(terms)))
+    sizes: dict[str, dims.Dim] = {}
+    for label, size in zip("".join(terms), (n for x in operands for n in x.shape), strict=True):
+        if not label.isdigit():  # Only an ellipsis broadcasts.
+            graph.require(sizes.setdefault(label, size), "==", size)
     if len(operands) == 1:
         return _arrange(*_keep(operands[0], terms[0], out), out)
     a, of_a = _keep(operands[0], terms[0], out + terms[1])
@@ -80,7 +92,7 @@ def einsum(graph: Builder, operands: Sequence[Value], *, equation: str) -> Value
     b_depth = dims.product(b.shape[start : start + len(inner)])
     a_depth = b_depth if isinstance(b_depth, int) else dims.product(a.shape[start + len(rows) :])
     kept = row_sizes if rows and not batch else [dims.product(row_sizes)]
-    y = arrays.matmul(
+    y = _product(
         layout.reshape(a, [*a.shape[:start], *kept, a_depth]),
         layout.reshape(b, [*b.shape[:start], b_depth, dims.product(column_sizes)]),
     )

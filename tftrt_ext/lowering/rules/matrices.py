@@ -22,6 +22,9 @@ def _require_main(k: Value) -> None:
 
 @lowers("MatrixBandPart")
 def band_part(graph: Builder, x: Value, lower: Value, upper: Value) -> Value:
+    for limit, size in zip((lower, upper), x.shape[-2:], strict=True):
+        if limit.known is not None:
+            graph.require(limit.known.item(), "<=", size)
     below = _below_diagonal(x)
     for distance, limit in ((below, lower), (-below, upper)):
         if limit.scalar() is None or limit.scalar() >= 0:
@@ -43,6 +46,7 @@ def diagonal_of(graph: Builder, x: Value, k: Value, padding: Value, *, align: st
 def set_diagonal(graph: Builder, x: Value, diagonal: Value, k: Value, *, align: str) -> Value:
     """The main diagonal only."""
     _require_main(k)
+    graph.require_equal(diagonal.shape, [*x.shape[:-2], dims.minimum(*x.shape[-2:])])
     missing = dims.maximum(x.shape[-1] - x.shape[-2], 0)
     row = arrays.pad(diagonal, [*[(0, 0)] * (x.rank - 2), (0, missing)])
     row = layout.reshape(row, [*x.shape[:-2], 1, x.shape[-1]])

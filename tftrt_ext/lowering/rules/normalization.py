@@ -33,6 +33,7 @@ def fused_batch_norm(
     if any(graph.ports_read[3:]):
         raise Unsupported("its scratch outputs are read, and their contents depend on the device")
     axis = Format.named(data_format).order[1]
+    graph.require_equal([x.shape[axis]], scale.shape, offset.shape)
     statistics = [mean, variance]
     y = None
     if is_training:

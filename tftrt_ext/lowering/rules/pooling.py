@@ -33,7 +33,6 @@ def _pool(
         raise Unsupported(f"TensorRT pools over fewer than {_MAX_WINDOW} elements")
     pads: arrays.Pads = form.pads(padding, explicit, source.shape[2:], spans, steps)
     sizes = windows.output_sizes(source, pads, spans, steps, padding == "SAME")
-    graph.shapes.never_zero.update(sizes)
 
     def pool(v: Value, **attrs: Any) -> Value:
         return graph.add(

@@ -18,6 +18,8 @@ _HALF = np.float32(0.5)
 
 
 def _along(x: Value, numbers: np.ndarray, axis: int) -> Value:
+    if np.ndim(numbers):
+        x.graph.require(x.shape[axis], "==", len(numbers))
     return arrays.along(x.graph.constant(numbers, "float32"), axis, x.rank)
 
 
@@ -34,6 +36,8 @@ def _int8(x: Value, step: np.ndarray, axis: int, narrow: bool) -> Value:
         x = graph.constant(np.clip(np.rint(x.const / steps), narrow - 128, 127) * steps, x.dtype)
     elif narrow and layout.stored(x)[0].op != "Relu":  # QuantizeLinear would go down to -128.
         x = graph.op("Max", x, _along(x, step * -127, axis))
+    if step.ndim:
+        graph.require(x.shape[axis], "==", len(step))
     source, perm = layout.stored(x)
     attrs = {"axis": perm[axis]} if step.ndim else {}
     scaling = [graph.constant(step, "float32"), graph.constant(np.zeros_like(step), "int8")]

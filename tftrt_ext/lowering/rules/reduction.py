@@ -71,6 +71,7 @@ def _integer_product(x: Value, axis: int) -> Value:
     """Multiply the halves until one element is left. TensorRT's sizes overflow with 31 rounds."""
     if (x.static_shape[axis] or 0) > 2**_PRODUCT_ROUNDS:
         raise Unsupported(f"an integer product takes at most {2**_PRODUCT_ROUNDS} factors")
+    x.graph.require(x.shape[axis], "<=", 2**_PRODUCT_ROUNDS)
     for _ in range(_PRODUCT_ROUNDS):
         size = x.shape[axis]
         if size == 1:
@@ -100,11 +101,13 @@ def reduce_prod(graph: Builder, x: Value, axes: Value, *, keep_dims: bool) -> Va
 
 @lowers("Mean", dtypes=NUMBERS)
 def reduce_mean(graph: Builder, x: Value, axes: Value, *, keep_dims: bool) -> Value:
-    """Integers round toward zero."""
+    """Integers are summed in 64 bits, and round toward zero."""
     sizes = [x.shape[axis] for axis in _axes(x, axes)]
     if x.dtype in INTEGERS:
-        count = graph.shapes.tensor(dims.product(sizes), x.dtype)
-        return truncate_divide(_reduce("ReduceSum", x, _axes(x, axes), keep_dims, 0), count)
+        graph.require(1, "<=", dims.product(sizes))
+        total = _reduce("ReduceSum", arrays.cast(x, "int64"), _axes(x, axes), keep_dims, 0)
+        count = graph.shapes.tensor(dims.product(sizes))
+        return arrays.cast(truncate_divide(total, count), x.dtype)
     mean = _reduce("ReduceMean", x, _axes(x, axes), keep_dims, math.nan)
     if all(isinstance(size, int) or size in graph.shapes.never_zero for size in sizes):
         return mean
@@ -152,6 +155,7 @@ def _first_extreme(x: Value, dimension: Value, largest: bool, dtype: str) -> Val
     axis = axis_of(dimension, x.rank)
     if x.shape[axis] == 0:
         raise Unsupported("the axis is empty")
+    x.graph.require(1, "<=", x.shape[axis])
     best = arrays.reduce("ReduceMax" if largest else "ReduceMin", x, [axis], keep_dims=True)
     index = arrays.along(arrays.iota(x, x.shape[axis]), axis, x.rank)
     candidates = arrays.where(x < best if largest else x > best, INT32_MAX, index)
@@ -178,6 +182,7 @@ def top_k(
     (count,) = ints_of(k, "k")
     if not 1 <= count <= _MAX_K:
         raise Unsupported(f"TensorRT needs k from 1 to {_MAX_K}, not {count}")
+    graph.require(count, "<=", x.shape[-1])
     shape = (*x.shape[:-1], count)
     values = graph.add("TopK", [x, graph.constant([count], "int64")], shape, axis=x.rank - 1)
     return values, arrays.cast(graph.add(PORT, [values], shape, "int64"), index_type)

@@ -15,12 +15,19 @@ from tftrt_ext.lowering.value import FLOATS, ORDERED, Value
 _NHWC = Format.named("NHWC")
 
 
+def _new_sizes(x: Value, size: Value) -> list[Dim]:
+    sizes = x.graph.shapes.of(size)
+    for side in (*x.shape[1:3], *sizes):
+        x.graph.require(1, "<=", side)
+    return sizes
+
+
 @lowers("ResizeBilinear", dtypes=ORDERED)
 def resize_bilinear(
     graph: Builder, x: Value, size: Value, *, align_corners: bool, half_pixel_centers: bool
 ) -> Value:
     source = _NHWC.enter(arrays.cast(x, "float32"))
-    shape = (*source.shape[:2], *graph.shapes.of(size))
+    shape = (*source.shape[:2], *_new_sizes(x, size))
     if shape == source.shape:
         return _NHWC.leave(source)
     mode = (
@@ -36,7 +43,7 @@ def resize_nearest(
     graph: Builder, x: Value, size: Value, *, align_corners: bool, half_pixel_centers: bool
 ) -> Value:
     """Picks the pixels that TensorFlow's float32 arithmetic picks, also at ties."""
-    source, sizes = _NHWC.enter(x), graph.shapes.of(size)
+    source, sizes = _NHWC.enter(x), _new_sizes(x, size)
     # For these factors, TensorFlow's rounding errors never reach another pixel.
     exact = range(1, 17) if half_pixel_centers else (1, 2, 4, 8, 16)
     factors = [

@@ -43,8 +43,9 @@ def rank_of(graph: Builder, x: Value) -> Value:
 
 @lowers("BroadcastArgs", dtypes=INTEGERS)
 def broadcast_args(graph: Builder, a: Value, b: Value) -> Value:
-    shape = dims.broadcast(tuple(graph.shapes.of(a)), tuple(graph.shapes.of(b)))
-    return graph.shapes.tensor(shape, a.dtype)
+    shapes = tuple(graph.shapes.of(a)), tuple(graph.shapes.of(b))
+    graph.require_broadcast(*shapes)
+    return graph.shapes.tensor(dims.broadcast(*shapes), a.dtype)
 
 
 @lowers("DataFormatVecPermute", dtypes=INTEGERS)
@@ -64,7 +65,10 @@ def reshape(graph: Builder, x: Value, shape: Value) -> Value:
         target[axis] = dims.quotient(x.shape, target[:axis] + target[axis + 1 :])
     elif not all(map(dims.is_natural, target)):  # One of these may turn out to be -1.
         sizes = [dim if dims.is_natural(dim) else None for dim in target]
-        return graph.add("Reshape", [x, graph.shapes.tensor(target)], sizes, allowzero=1)
+        y = graph.add("Reshape", [x, graph.shapes.tensor(target)], sizes, allowzero=1)
+        graph.require(dims.product(y.shape), "==", dims.product(x.shape))
+        return y
+    graph.require(dims.product(target), "==", dims.product(x.shape))
     return _as_dense(x, target) or _as_repeat(x, target) or layout.reshape(x, target)
 
 
@@ -117,6 +121,7 @@ def squeeze(graph: Builder, x: Value, *, squeeze_dims: Sequence[int]) -> Value:
         raise Unsupported("without axes, the rank of its result depends on free dimensions")
     ones = [axis for axis, size in enumerate(x.shape) if size == 1]
     axes = [axis_of(axis, x.rank) for axis in squeeze_dims] or ones
+    graph.require_equal([x.shape[axis] for axis in axes], [1] * len(axes))
     y = layout.squeeze(x, axes)
     return keep_batched(x, y, axes[0]) if len(axes) == 1 else y
 
@@ -130,18 +135,24 @@ def transpose(graph: Builder, x: Value, perm: Value) -> Value:
 def concat(graph: Builder, values: Sequence[Value], axis: Value) -> Value:
     if len({x.rank for x in values}) > 1:
         raise Unsupported("its operands differ in rank")
-    return arrays.concat(values, axis_of(axis, values[0].rank))
+    at = axis_of(axis, values[0].rank)
+    graph.require_equal(*(x.shape[:at] + x.shape[at + 1 :] for x in values))
+    return arrays.concat(values, at)
 
 
 @lowers("Pack")
 def pack(graph: Builder, values: Sequence[Value], *, axis: int) -> Value:
     axis = axis_of(axis, values[0].rank + 1)
+    graph.require_equal(*(x.shape for x in values))
     return arrays.concat([layout.unsqueeze(x, axis) for x in values], axis)
 
 
 @lowers("BroadcastTo")
 def broadcast_to(graph: Builder, x: Value, shape: Value) -> Value:
-    return layout.expand(x, graph.shapes.of(shape))
+    target = graph.shapes.of(shape)
+    for size, wanted in zip(x.shape[::-1], target[::-1], strict=False):
+        graph.require(size, "broadcasts to", wanted)
+    return layout.expand(x, target)
 
 
 @lowers("Tile")
@@ -192,6 +203,7 @@ def range_of(graph: Builder, start: Value, limit: Value, delta: Value) -> Value:
         raise Unsupported("the step is 0")
     else:
         count = -((first - last) // step)
+    graph.require(0, "<=", (last - first) * step)
     index = arrays.iota(start, dims.maximum(count, 0), start.dtype) * delta
     return index if first == 0 else index + start
 
@@ -200,6 +212,8 @@ def _pairs(paddings: Value) -> list[tuple[Dim, Dim]]:
     flat = paddings.graph.shapes.of(paddings)
     if any(not isinstance(amount, Expr) and amount < 0 for amount in flat):
         raise Unsupported("the padding is negative")
+    for amount in flat:
+        paddings.graph.require(0, "<=", amount)
     return list(zip(flat[::2], flat[1::2], strict=True))
 
 
@@ -211,6 +225,9 @@ def pad(graph: Builder, x: Value, paddings: Value, value: Value | None = None) -
 @lowers("MirrorPad")
 def mirror_pad(graph: Builder, x: Value, paddings: Value, *, mode: str) -> Value:
     pads = _pairs(paddings)
+    for size, pair in zip(x.shape, pads, strict=True):
+        if pair != (0, 0):
+            graph.require(dims.maximum(*pair), "<=", size - (mode == "REFLECT"))
     if mode == "REFLECT":
         return arrays.pad(x, pads, mode="reflect")
     for axis, (before, after) in enumerate(pads):  # ONNX has no mode that repeats the edge too.

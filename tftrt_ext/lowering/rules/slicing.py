@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from tftrt_ext.lowering import arrays, dims, layout
 from tftrt_ext.lowering.builder import Builder
 from tftrt_ext.lowering.dims import Dim
@@ -47,26 +49,35 @@ def strided_slice(
                 cuts[axis] = (None if open_start else start, None if open_end else stop, step)
                 kept.append(axis)
             axis += 1
+    _require_within(x, picks)
     y = arrays.subscript(arrays.window(x, picks), cuts)
     return layout.reshape(
         y, [1 if a is None else y.shape[a] for a in (*kept, *range(axis, x.rank))]
     )
 
 
-def _or_rest(size: Dim, rest: Dim) -> Dim:
-    """The size, or the rest if the size is -1."""
-    return size if dims.is_natural(size) else size - dims.minimum(size, 0) * (rest + 1)
+def _length(graph: Builder, size: Dim, rest: Dim) -> Dim:
+    graph.require(-1, "<=", size)
+    return dims.or_rest(size, rest)
+
+
+def _require_within(x: Value, cuts: Mapping[int, tuple[Dim, Dim]]) -> None:
+    for axis, (start, length) in cuts.items():
+        x.graph.require(0, "<=", start)
+        x.graph.require(0, "<=", length)
+        x.graph.require(start + length, "<=", x.shape[axis])
 
 
 @lowers("Slice")
 def slice_of(graph: Builder, x: Value, begin: Value, size: Value) -> Value:
     bounds = enumerate(zip(graph.shapes.of(begin), graph.shapes.of(size), strict=True))
-    return arrays.window(
-        x, {a: (start, _or_rest(n, x.shape[a] - start)) for a, (start, n) in bounds}
-    )
+    cuts = {a: (start, _length(graph, n, x.shape[a] - start)) for a, (start, n) in bounds}
+    _require_within(x, cuts)
+    return arrays.window(x, cuts)
 
 
 def _split(x: Value, axis: int, sizes: list[Dim]) -> list[Value]:
+    x.graph.require(sum(sizes), "==", x.shape[axis])
     return [arrays.window(x, {axis: (sum(sizes[:i]), size)}) for i, size in enumerate(sizes)]
 
 
@@ -81,7 +92,7 @@ def split_v(
     graph: Builder, x: Value, sizes: Value, dimension: Value, *, num_split: int
 ) -> list[Value]:
     axis, given = axis_of(dimension, x.rank), graph.shapes.of(sizes)
-    return _split(x, axis, [_or_rest(size, x.shape[axis] - sum(given) - 1) for size in given])
+    return _split(x, axis, [_length(graph, size, x.shape[axis] - sum(given) - 1) for size in given])
 
 
 @lowers("Unpack")

@@ -81,11 +81,24 @@ def pad_attributes(
 def output_sizes(
     x: Value, pads: arrays.Pads, spans: Sequence[int], strides: Sequence[int], same: bool
 ) -> list[Dim]:
+    """Runtimes disagree with TensorFlow where no window fits, so at least one must."""
+    sizes = window_counts(x.shape[2:], pads, spans, strides, same)
+    for size in sizes:
+        x.graph.require(1, "<=", size)
+    x.graph.shapes.never_zero.update(sizes)
+    return sizes
+
+
+def window_counts(
+    sizes: Sequence[Dim],
+    pads: arrays.Pads,
+    spans: Sequence[int],
+    strides: Sequence[int],
+    same: bool,
+) -> list[Dim]:
     return [
         dims.ceil_div(size if same else size + before + after - span + 1, stride)
-        for size, (before, after), span, stride in zip(
-            x.shape[2:], pads, spans, strides, strict=True
-        )
+        for size, (before, after), span, stride in zip(sizes, pads, spans, strides, strict=True)
     ]
 
 

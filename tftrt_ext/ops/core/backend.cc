@@ -66,9 +66,13 @@ void Backend::Release(void (*TftrtBackend::*function)(void*), void* object) cons
   if (object && (!hosted_ || call.emplace())) (api_->*function)(object);
 }
 
-const Form& Backend::ChooseForm(const Segment& segment) const {
-  const Form* form = segment.FindForm(api_->strongly_typed ? "strong" : "weak");
-  return form ? *form : *segment.FindForm("float");
+std::vector<const Form*> Backend::ChooseForms(const Segment& segment) const {
+  const Form* form = api_->on_gpu ? nullptr : segment.FindForm("cpu");
+  if (!form) form = segment.FindForm(api_->strongly_typed ? "strong" : "weak");
+  if (!form) form = segment.FindForm("float");
+  const Form* fused = api_->has_attention ? segment.FindForm("attention") : nullptr;
+  if (fused) return {fused, form};
+  return {form};
 }
 
 std::string Backend::Target(const Device& device, const EngineOptions& options) const {

@@ -5,6 +5,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "tftrt_ext/ops/core/backend_api.h"
 #include "tftrt_ext/ops/core/bundle_format.h"
@@ -42,7 +43,8 @@ class Backend {
 
   void Release(void (*TftrtBackend::*function)(void*), void* object) const;
 
-  const Form& ChooseForm(const Segment& segment) const;
+  // The forms to build from, in the order in which to try them.
+  std::vector<const Form*> ChooseForms(const Segment& segment) const;
 
   // "<family> <version> <architecture>". A "+" after either of the last two admits later ones.
   std::string Target(const Device& device, const EngineOptions& options = {}) const;

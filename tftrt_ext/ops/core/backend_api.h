@@ -54,6 +54,7 @@ struct TftrtSpec {
   int32_t optimization_level;
   int32_t hardware_compatible;
   int32_t version_compatible;
+  int32_t tf32;
   int32_t will_load;  // `load` follows this `build` at once.
 
   void* device;  // Null when there is no GPU.
@@ -76,6 +77,7 @@ struct TftrtBackend {
   int32_t on_gpu;
   int32_t strongly_typed;
   int32_t has_int64;
+  int32_t has_attention;         // Its parser reads ONNX's Attention op.
   int32_t portable_plans;        // Its plans suit every device, and building needs none.
   int32_t runs_to_learn_shapes;  // `reshape` computes the outputs, and `enqueue` delivers them.
 

@@ -34,6 +34,16 @@ void* Temporary(Request& request, size_t size) {
   return memory ? Align(memory) : nullptr;
 }
 
+void* RoomFor(const TftrtTensor& tensor, std::vector<char>& host, Request& request) {
+  if (!tensor.on_host) return Temporary(request, ByteSize(tensor));
+  host.resize(std::max<size_t>(ByteSize(tensor), 1));
+  return host.data();
+}
+
+const Device& PlaceOf(const TftrtTensor& tensor, const Request& request) {
+  return tensor.on_host ? Device::Cpu() : *request.device;
+}
+
 Reason StageInput(const TftrtTensor& given, TftrtTensor& wanted, std::vector<char>& host,
                   Request& request) {
   const Device& device = *request.device;
@@ -52,8 +62,8 @@ Reason StageInput(const TftrtTensor& given, TftrtTensor& wanted, std::vector<cha
   }
 
   host.resize(std::max<size_t>(ByteSize(given), 1));
-  const Device& source = given.on_host ? Device::Cpu() : device;
-  if (!source.Download(host.data(), given.data, ByteSize(given))) return Reason::kRunFailed;
+  if (!PlaceOf(given, request).Download(host.data(), given.data, ByteSize(given)))
+    return Reason::kRunFailed;
   if (given.dtype != wanted.dtype && !NarrowInPlace(host.data(), ElementCount(given))) {
     return Reason::kInt64OutOfRange;
   }
@@ -75,9 +85,7 @@ Reason StageInputs(Request& request, Context& context) {
   return Reason::kNone;
 }
 
-Reason StageOutputs(const std::vector<Binding>& bindings, const std::vector<TftrtTensor>& shaped,
-                    Request& request, Context& context) {
-  context.bound_outputs = shaped;
+Reason StageOutputs(const std::vector<Binding>& bindings, Request& request, Context& context) {
   for (size_t i = 0; i < bindings.size(); ++i) {
     TftrtTensor& output = context.bound_outputs[i];
     if (!request.AllocateOutput(i, output.dims, output.rank, &context.results[i])) {
@@ -111,6 +119,58 @@ Reason FinishOutputs(const std::vector<Binding>& bindings, Request& request, Con
     }
   }
   return Reason::kNone;
+}
+
+Reason PadInputs(int64_t rows, Request& request, Context& context) {
+  for (size_t i = 0; i < context.inputs.size(); ++i) {
+    TftrtTensor& input = context.inputs[i];
+    const size_t given = ByteSize(input);
+    input.dims[0] = rows;
+    char* room = static_cast<char*>(RoomFor(input, context.padded_inputs[i], request));
+    if (!room) return Reason::kOutOfMemory;
+    const Device& place = PlaceOf(input, request);
+    if (!place.Copy(room, input.data, given) ||
+        !place.Zero(room + given, ByteSize(input) - given)) {
+      return Reason::kRunFailed;
+    }
+    input.data = room;
+  }
+  return Reason::kNone;
+}
+
+bool CutShapes(int64_t rows, Request& request, Context& context) {
+  for (size_t i = 0; i < context.bound_outputs.size(); ++i) {
+    TftrtTensor& output = context.bound_outputs[i];
+    if (output.dims[0] != rows) {
+      request.error = Concat(output.name, " does not have a row for each row of the batch");
+      return false;
+    }
+    std::vector<int64_t>& dims = context.cut_dims[i];
+    dims.assign(output.dims, output.dims + output.rank);
+    dims[0] = request.inputs[0].dims[0];
+    output.dims = dims.data();
+  }
+  return true;
+}
+
+bool AllocatePaddedOutputs(Request& request, Context& context) {
+  for (size_t i = 0; i < context.outputs.size(); ++i) {
+    TftrtTensor& output = context.outputs[i];
+    output.data = RoomFor(output, context.padded_outputs[i], request);
+    if (!output.data) return false;
+  }
+  return true;
+}
+
+bool CutOutputs(const Request& request, const Context& context) {
+  for (size_t i = 0; i < context.outputs.size(); ++i) {
+    const TftrtTensor& cut = context.bound_outputs[i];
+    if ((cut.on_host && !request.device->Synchronize()) ||
+        !PlaceOf(cut, request).Copy(cut.data, context.outputs[i].data, ByteSize(cut))) {
+      return false;
+    }
+  }
+  return true;
 }
 
 }  // namespace tftrt_ext

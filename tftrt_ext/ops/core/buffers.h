@@ -17,12 +17,22 @@ namespace tftrt_ext {
 // Sets `context.inputs`.
 Reason StageInputs(Request& request, Context& context);
 
-// Allocates the request's outputs in the shapes of `shaped`, and sets `context.bound_outputs`.
-Reason StageOutputs(const std::vector<Binding>& bindings, const std::vector<TftrtTensor>& shaped,
-                    Request& request, Context& context);
+// Allocates the request's outputs in the shapes of `context.bound_outputs`, and sets their data.
+Reason StageOutputs(const std::vector<Binding>& bindings, Request& request, Context& context);
 
 // Once the engine is queued, delivers the outputs that it did not write in place.
 Reason FinishOutputs(const std::vector<Binding>& bindings, Request& request, Context& context);
+
+// For an engine of more `rows` than the request has, in the order of use:
+
+// Replaces `context.inputs` by copies that end in rows of zeros.
+Reason PadInputs(int64_t rows, Request& request, Context& context);
+// Gives `context.bound_outputs` the request's number of rows. False if one does not have `rows`.
+bool CutShapes(int64_t rows, Request& request, Context& context);
+// Sets the data of `context.outputs`.
+bool AllocatePaddedOutputs(Request& request, Context& context);
+// Copies their first rows to `context.bound_outputs`.
+bool CutOutputs(const Request& request, const Context& context);
 
 }  // namespace tftrt_ext
 

@@ -31,8 +31,10 @@ static_assert(sizeof(Header) == kAlignment);
 // the callers need not check as they go. Lists grow item by item, never ahead of the bytes read.
 class IndexParser {
  public:
-  IndexParser(std::string_view bytes, uint64_t index_offset)
-      : data_(bytes.substr(0, index_offset)), rest_(bytes.substr(index_offset)) {}
+  IndexParser(std::string_view bytes, uint64_t index_offset, uint64_t version)
+      : version_(version),
+        data_(bytes.substr(0, index_offset)),
+        rest_(bytes.substr(index_offset)) {}
 
   // Returns the problem, or null.
   const char* Parse(BundleContent* content) {
@@ -119,7 +121,7 @@ class IndexParser {
   }
 
   Blob ReadBlob(Use use = kEssential) {
-    const int64_t number = Int(0, static_cast<int64_t>(blobs_.size()) - 1);
+    const size_t number = IndexInto(blobs_);
     if (problem_) return {};
     uses_[number] |= use;
     return blobs_[number];
@@ -160,20 +162,74 @@ class IndexParser {
     return shapes;
   }
 
+  template <typename Item>
+  size_t IndexInto(const std::vector<Item>& items) {
+    return Int(0, static_cast<int64_t>(items.size()) - 1);
+  }
+
+  template <typename Enum>
+  Enum UpTo(Enum last) {
+    return static_cast<Enum>(Int(0, static_cast<int64_t>(last)));
+  }
+
+  Conditions ReadConditions(const std::vector<Binding>& inputs) {
+    Conditions conditions;
+    auto& steps = conditions.steps;
+    std::vector<int64_t> starts = {0};
+    for (size_t i = 0; i < inputs.size() && !problem_; ++i) {
+      starts.push_back(starts.back() + inputs[i].Width());
+    }
+    Each([&] {
+      Conditions::Step step{UpTo(Conditions::Op::kBroadcast), 0, 0};
+      if (step.op == Conditions::Op::kConstant) {
+        step.a = Int(-kLargest, kLargest);
+        Int(0, 0);
+      } else if (step.op == Conditions::Op::kInput) {
+        const size_t input = IndexInto(inputs);
+        if (!problem_) step.a = starts[input] + Int(0, starts[input + 1] - starts[input] - 1);
+      } else {
+        step.a = IndexInto(steps);
+        step.b = IndexInto(steps);
+      }
+      steps.push_back(step);
+    });
+    Each([&] {
+      conditions.checks.push_back(
+          {IndexInto(steps), UpTo(Conditions::Relation::kBroadcastsTo), IndexInto(steps), Text()});
+    });
+    return conditions;
+  }
+
+  static bool HaveRows(const std::vector<Binding>& bindings) {
+    return !bindings.empty() &&
+           std::none_of(bindings.begin(), bindings.end(), [](const Binding& binding) {
+             return binding.is_shape || binding.dims.empty();
+           });
+  }
+
   Segment ReadSegment() {
     Segment segment;
     segment.name = Text();
     segment.precision = Text();
     segment.needs_int64 = Flag();
     segment.live_requests = Int(0, kLargest);
-    segment.options = {
-        Flag(), Int(0, kLargest), Flag(), Int(0, kLargest), static_cast<int32_t>(Int(0, 5)), Flag(),
-        Flag()};
+    segment.options = {Flag(),
+                       Int(0, kLargest),
+                       Flag(),
+                       Int(0, kLargest),
+                       static_cast<int32_t>(Int(0, 5)),
+                       Flag(),
+                       Flag(),
+                       version_ >= 2 && Flag(),
+                       version_ >= 2 && Flag()};
     Each([&] { segment.inputs.push_back(ReadBinding()); });
     Require(std::is_partitioned(segment.inputs.begin(), segment.inputs.end(),
                                 [](const Binding& input) { return !input.is_shape; }),
             "a segment's shape inputs do not come last");
     Each([&] { segment.outputs.push_back(ReadBinding()); });
+    Require(!segment.options.pads_batch || (HaveRows(segment.inputs) && HaveRows(segment.outputs)),
+            "a segment that pads its batch has a tensor without rows");
+    if (version_ >= 2) segment.conditions = ReadConditions(segment.inputs);
     Each([&] { segment.forms.push_back(ReadForm()); });
     Require(segment.FindForm("float"), "a segment has no float form");
     Each([&] { segment.fallback_weights.push_back(ReadWeight("")); });
@@ -184,13 +240,14 @@ class IndexParser {
       segment.profiles.push_back(std::move(profile));
     });
     Each([&] {
-      const size_t profile = Int(0, static_cast<int64_t>(segment.profiles.size()) - 1);
+      const size_t profile = IndexInto(segment.profiles);
       segment.plans.push_back({profile, Text(), ReadBlob(kPlan)});
     });
     ReadBlob();  // The notes, which only Python reads.
     return segment;
   }
 
+  const uint64_t version_;
   const std::string_view data_;
   std::string_view rest_;
   std::vector<Blob> blobs_;
@@ -235,7 +292,7 @@ bool ParseBundle(std::string_view bytes, BundleContent* content, std::string* pr
     return damaged("its index fails its checksum");
   }
   *content = {Hex(digest), {}};
-  const char* how = IndexParser(bytes, header.index_offset).Parse(content);
+  const char* how = IndexParser(bytes, header.index_offset, header.version).Parse(content);
   return how ? damaged(how) : true;
 }
 

@@ -8,11 +8,12 @@
 #include <string_view>
 #include <vector>
 
+#include "tftrt_ext/ops/core/conditions.h"
 #include "tftrt_ext/ops/core/profile.h"
 
 namespace tftrt_ext {
 
-constexpr uint64_t kFormatVersion = 1;
+constexpr uint64_t kFormatVersion = 2;
 
 struct Blob {
   std::string_view bytes;
@@ -50,6 +51,8 @@ struct EngineOptions {
   int32_t optimization_level = 3;
   bool hardware_compatible = false;
   bool version_compatible = false;
+  bool tf32 = false;
+  bool pads_batch = false;
 };
 
 struct Segment {
@@ -60,6 +63,7 @@ struct Segment {
   int64_t live_requests = 0;
   EngineOptions options;
   std::vector<Binding> inputs, outputs;
+  Conditions conditions;
   std::vector<Form> forms;
   std::vector<Weight> fallback_weights;
   std::vector<Profile> profiles;

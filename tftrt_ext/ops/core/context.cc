@@ -20,6 +20,9 @@ std::unique_ptr<Context> Context::Create(const Backend& backend, void* engine,
   }
   context->host_inputs.resize(inputs.size());
   context->host_outputs.resize(outputs.size());
+  context->padded_inputs.resize(inputs.size());
+  context->padded_outputs.resize(outputs.size());
+  context->cut_dims.resize(outputs.size());
   context->results.resize(outputs.size());
   return context;
 }

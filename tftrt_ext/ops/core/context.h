@@ -33,7 +33,8 @@ class Context {
   int64_t scratch_size = 0;
 
   // Room for the caller, kept from one request to the next.
-  std::vector<std::vector<char>> host_inputs, host_outputs;
+  std::vector<std::vector<char>> host_inputs, host_outputs, padded_inputs, padded_outputs;
+  std::vector<std::vector<int64_t>> cut_dims;
   std::vector<TftrtTensor> bound_outputs;
   std::vector<void*> results;
 

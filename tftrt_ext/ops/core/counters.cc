@@ -15,6 +15,7 @@ constexpr struct {
     {"no_backend", "no backend can run on this device"},
     {"shape_mismatch", "an input's rank or a fixed dimension is not what the model declares"},
     {"empty_input", "an input has no elements"},
+    {"unsuited_sizes", "only the original op knows what to make of these sizes"},
     {"no_profile",
      "no profile covers these shapes; give build() such shapes, or set allow_build_at_runtime"},
     {"cache_full",

@@ -17,6 +17,7 @@ enum class Reason {
   kNoBackend,
   kShapeMismatch,
   kEmptyInput,
+  kUnsuitedSizes,
   kNoProfile,
   kCacheFull,
   kBuilding,

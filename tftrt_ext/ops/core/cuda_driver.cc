@@ -27,6 +27,7 @@ const Cuda* OpenDriver() {
   find(cuda.MemcpyDtoDAsync, "cuMemcpyDtoDAsync_v2");
   find(cuda.MemcpyDtoHAsync, "cuMemcpyDtoHAsync_v2");
   find(cuda.MemcpyHtoDAsync, "cuMemcpyHtoDAsync_v2");
+  find(cuda.MemsetD8Async, "cuMemsetD8Async");
   find(cuda.StreamBeginCapture, "cuStreamBeginCapture_v2");
   find(cuda.StreamCreate, "cuStreamCreate");
   find(cuda.StreamDestroy, "cuStreamDestroy_v2");

@@ -28,6 +28,7 @@ struct Cuda {
   int (*MemcpyDtoDAsync)(void* to, const void* from, size_t size, void* stream);
   int (*MemcpyDtoHAsync)(void* to, const void* from, size_t size, void* stream);
   int (*MemcpyHtoDAsync)(void* to, const void* from, size_t size, void* stream);
+  int (*MemsetD8Async)(void* memory, unsigned char value, size_t size, void* stream);
   int (*StreamBeginCapture)(void* stream, int mode);
   int (*StreamCreate)(void** stream, unsigned flags);
   int (*StreamDestroy)(void* stream);

@@ -133,7 +133,7 @@ CudaGraph::~CudaGraph() {
 bool CudaGraph::CopyInputs(const std::vector<TftrtTensor>& inputs) {
   for (size_t i = 0; i < inputs.size(); ++i) {
     const TftrtTensor& own = context_->inputs[i];
-    if (!own.on_host && !device_.Copy(own.data, inputs[i].data, ByteSize(own))) return false;
+    if (!own.on_host && !device_.Copy(own.data, inputs[i].data, ByteSize(inputs[i]))) return false;
   }
   return true;
 }
@@ -146,7 +146,7 @@ bool CudaGraph::Launch(const std::vector<TftrtTensor>& inputs,
   }
   for (size_t i = 0; i < outputs.size(); ++i) {
     const TftrtTensor& own = context_->outputs[i];
-    if (!device_.Copy(outputs[i].data, own.data, ByteSize(own))) return false;
+    if (!device_.Copy(outputs[i].data, own.data, ByteSize(outputs[i]))) return false;
   }
   launches.fetch_add(1, std::memory_order_relaxed);
   return true;

@@ -31,7 +31,7 @@ class CudaGraph {
   bool HasShapes(const Shapes& shapes) const { return context_->HasShapes(shapes); }
   const std::vector<TftrtTensor>& outputs() const { return context_->outputs; }
 
-  // Any thread may call this.
+  // Any thread may call this. The tensors may have fewer rows than the graph's own.
   bool Launch(const std::vector<TftrtTensor>& inputs, const std::vector<TftrtTensor>& outputs);
 
   static inline std::atomic<int64_t> launches{0};

@@ -88,6 +88,12 @@ bool Device::Copy(void* to, const void* from, size_t size) const {
   return cuda_->MemcpyDtoDAsync(to, from, size, stream_) == 0;
 }
 
+bool Device::Zero(void* memory, size_t size) const {
+  if (cuda_) return cuda_->MemsetD8Async(memory, 0, size, stream_) == 0;
+  std::memset(memory, 0, size);
+  return true;
+}
+
 bool Device::Upload(void* to, const void* from, size_t size) const {
   if (!cuda_ || !size) return HostCopy(to, from, size);
   // The driver has read pageable memory by the time that this returns.

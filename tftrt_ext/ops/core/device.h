@@ -51,6 +51,7 @@ class Device {
 
   // These are ordered on the stream. The host's buffer is free again when they return.
   bool Copy(void* to, const void* from, size_t size) const;
+  bool Zero(void* memory, size_t size) const;
   bool Upload(void* to, const void* from, size_t size) const;
   bool Download(void* to, const void* from, size_t size) const;
   bool Synchronize() const;

@@ -96,28 +96,40 @@ Reason Engine::Run(const Shapes& shapes, Request& request) {
 
 Reason Engine::RunOn(Context& context, const Shapes& shapes, Request& request) {
   const std::vector<Binding>& bindings = recipe_.segment.outputs;
-  Reason reason = StageInputs(request, context);
-  if (reason != Reason::kNone) return reason;
+  const bool padded = recipe_.segment.options.pads_batch && request.inputs[0].dims[0] != shapes[0];
   CudaGraph* graph = FindGraph(shapes);
+  Reason reason = StageInputs(request, context);
+  // A graph's own buffers have the room, and hold rows of earlier requests beyond this one's.
+  if (reason == Reason::kNone && padded && !graph) reason = PadInputs(shapes[0], request, context);
+  if (reason != Reason::kNone) return reason;
   if (!graph && !context.Reshape(shapes, &request.error)) return Reason::kInputsRejected;
-  reason = StageOutputs(bindings, graph ? graph->outputs() : context.outputs, request, context);
+  context.bound_outputs = graph ? graph->outputs() : context.outputs;
+  if (padded && !CutShapes(shapes[0], request, context)) return Reason::kInputsRejected;
+  reason = StageOutputs(bindings, request, context);
   if (reason != Reason::kNone) return reason;
 
   if (graph) {
     if (!graph->Launch(context.inputs, context.bound_outputs)) return Reason::kRunFailed;
   } else {
-    void* scratch = nullptr;
-    if (recipe_.backend->on_gpu) {  // TensorRT 8.6 wants an address even when it needs no room.
-      scratch = request.AllocateTemporary(context.scratch_size + Device::kAlignment);
-      if (!scratch) return Reason::kOutOfMemory;
-      scratch = Align(scratch);
-    }
-    if (!context.Enqueue(context.bound_outputs, scratch, recipe_.device.stream(), &request.error)) {
-      return Reason::kRunFailed;
-    }
+    reason = Enqueue(context, padded, request);
+    if (reason != Reason::kNone) return reason;
     if (may_capture_) CaptureIfRepeated(shapes, context);
   }
   return FinishOutputs(bindings, request, context);
+}
+
+Reason Engine::Enqueue(Context& context, bool padded, Request& request) const {
+  void* scratch = nullptr;
+  if (recipe_.backend->on_gpu) {  // TensorRT 8.6 wants an address even when it needs no room.
+    scratch = request.AllocateTemporary(context.scratch_size + Device::kAlignment);
+    if (!scratch) return Reason::kOutOfMemory;
+    scratch = Align(scratch);
+  }
+  if (padded && !AllocatePaddedOutputs(request, context)) return Reason::kOutOfMemory;
+  const bool queued = context.Enqueue(padded ? context.outputs : context.bound_outputs, scratch,
+                                      recipe_.device.stream(), &request.error) &&
+                      (!padded || CutOutputs(request, context));
+  return queued ? Reason::kNone : Reason::kRunFailed;
 }
 
 CudaGraph* Engine::FindGraph(const Shapes& shapes) const {

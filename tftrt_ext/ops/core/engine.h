@@ -26,7 +26,8 @@ class Engine {
   // Waits for the work that it has queued.
   ~Engine();
 
-  // Any thread may call this.
+  // Any thread may call this. Where the segment allows it, `shapes` may have more rows than the
+  // request, which is then padded.
   Reason Run(const Shapes& shapes, Request& request);
 
   bool Inspect(std::string* json, std::string* error) const;
@@ -39,6 +40,7 @@ class Engine {
   std::unique_ptr<Context> NewContext(std::string* error) const;
   std::unique_ptr<Context> TakeContext(const Shapes& shapes, std::string* error);
   Reason RunOn(Context& context, const Shapes& shapes, Request& request);
+  Reason Enqueue(Context& context, bool padded, Request& request) const;
   CudaGraph* FindGraph(const Shapes& shapes) const;
   void CaptureIfRepeated(const Shapes& shapes, const Context& ran);
 

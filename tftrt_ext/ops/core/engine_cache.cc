@@ -30,7 +30,8 @@ Reason EngineCache::Run(const Shapes& shapes, Request& request) {
   const Step step = Acquire(shapes, &request.error);
   if (step.action != Step::kRun) return step.reason;
   Entry& entry = *step.entry;
-  const Reason reason = entry.engine->Run(shapes, request);
+  const Reason reason =
+      entry.engine->Run(entry.profile.Fits(shapes) ? shapes : entry.profile.max, request);
   if (reason == Reason::kNone) {
     entry.last_used.store(Clock::now(), std::memory_order_relaxed);
     entry.has_run.store(true, std::memory_order_relaxed);
@@ -42,31 +43,42 @@ Reason EngineCache::Run(const Shapes& shapes, Request& request) {
 }
 
 EngineCache::Step EngineCache::Decide(const Shapes& shapes, std::string* error) const {
-  EntryPtr building;
+  const auto use = [](const EntryPtr& entry) -> Step {
+    if (entry->state == State::kLoading) return {Step::kWait};
+    return {entry->state == State::kReady ? Step::kRun : Step::kFill, entry};
+  };
+  bool building = false;  // Another profile may be ready to stand in.
+  const EntryPtr* padded = FindPadded(shapes, &building);
+  if (padded && (*padded)->profile.max[0] <= kMaxPreferredPadding * shapes[0]) return use(*padded);
+
   const Entry* failed = nullptr;
   for (const EntryPtr& entry : entries_) {
     if (!entry->profile.Fits(shapes)) continue;
-    switch (entry->state) {
-      case State::kReady:
-        return {Step::kRun, entry};
-      case State::kEmpty:
-        return {Step::kFill, entry};
-      case State::kLoading:
-        return {Step::kWait};
-      case State::kBuilding:
-        building = entry;  // A later profile may be ready to stand in.
-        break;
-      case State::kFailed:
-        if (Clock::now() >= entry->retry_at) return {Step::kFill, entry};
-        failed = entry.get();
-        break;
-    }
+    if (entry->IsUsable()) return use(entry);
+    building |= entry->state == State::kBuilding;
+    if (entry->state == State::kFailed) failed = entry.get();
   }
+  if (padded) return use(*padded);
   if (building) return {Step::kFallBack, nullptr, Reason::kBuilding};
   if (!failed) return DecideOnNewProfile(shapes, Reason::kNoProfile);
   Step step = DecideOnNewProfile(shapes, Reason::kBuildFailed);
   if (step.action == Step::kFallBack) *error = failed->error;
   return step;
+}
+
+const EngineCache::EntryPtr* EngineCache::FindPadded(const Shapes& shapes, bool* building) const {
+  if (!recipe_.segment.options.pads_batch) return nullptr;
+  const EntryPtr* smallest = nullptr;
+  for (const EntryPtr& entry : entries_) {
+    const Profile& profile = entry->profile;
+    if (profile.min == shapes && profile.max == shapes && entry->IsUsable()) return nullptr;
+    if (!profile.FitsPadded(recipe_.segment.inputs, shapes)) continue;
+    *building |= entry->state == State::kBuilding;
+    if (entry->IsUsable() && (!smallest || profile.max[0] < (*smallest)->profile.max[0])) {
+      smallest = &entry;
+    }
+  }
+  return smallest;
 }
 
 EngineCache::Step EngineCache::DecideOnNewProfile(const Shapes& shapes, Reason otherwise) const {

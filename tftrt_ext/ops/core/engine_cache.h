@@ -23,6 +23,9 @@ class EngineCache : public std::enable_shared_from_this<EngineCache> {
   // How many failed run-time profiles are remembered.
   static constexpr size_t kMaxFailures = 16;
 
+  // A batch is padded to up to this many times its rows, rather than run on a range's engine.
+  static constexpr double kMaxPreferredPadding = 1.5;
+
   EngineCache(const Recipe& recipe, Counters& counters);
 
   const Backend& backend() const { return recipe_.backend; }
@@ -39,6 +42,11 @@ class EngineCache : public std::enable_shared_from_this<EngineCache> {
   struct Entry {
     Entry(Profile profile, int saved_index)
         : profile(std::move(profile)), saved_index(saved_index) {}
+
+    // False while it is being built, and after a failure that is not due for another try.
+    bool IsUsable() const {
+      return state != State::kBuilding && (state != State::kFailed || Clock::now() >= retry_at);
+    }
 
     const Profile profile;
     const int saved_index;  // -1 for a profile made at run time.
@@ -63,6 +71,8 @@ class EngineCache : public std::enable_shared_from_this<EngineCache> {
   };
 
   Step Decide(const Shapes& shapes, std::string* error) const;
+  // The smallest usable entry that takes the shapes padded. Notes one that is still being built.
+  const EntryPtr* FindPadded(const Shapes& shapes, bool* building) const;
   Step DecideOnNewProfile(const Shapes& shapes, Reason otherwise) const;
   Step Acquire(const Shapes& shapes, std::string* error);
 

@@ -112,6 +112,21 @@ Reason Node::RunEngine(Request& request, std::shared_ptr<const Engines> engines)
       return Reason::kEmptyInput;
     }
   }
+  // Borrowed rather than shared: a collection in Python can run another node on this thread.
+  thread_local Shapes spare;
+  Shapes shapes = std::move(spare);
+  ReadShapes(segment_.inputs, request.inputs, &shapes);
+  const Reason reason = RunEngine(shapes, request, std::move(engines));
+  spare = std::move(shapes);
+  return reason;
+}
+
+Reason Node::RunEngine(const Shapes& shapes, Request& request,
+                       std::shared_ptr<const Engines> engines) {
+  if (const Conditions::Check* broken = segment_.conditions.FirstBroken(shapes)) {
+    request.error = broken->origin;
+    return Reason::kUnsuitedSizes;
+  }
   if (!engines) engines = ChooseBackend(*request.device);
   if (segment_.live_requests > 0) ShareLiveRequest(request);
   if (!engines->cache) {
@@ -119,16 +134,16 @@ Reason Node::RunEngine(Request& request, std::shared_ptr<const Engines> engines)
     return Reason::kNoBackend;
   }
   if (segment_.needs_int64 && !engines->cache->backend()->has_int64) return Reason::kNeedsInt64;
-  // Borrowed rather than shared: a collection in Python can run another node on this thread.
-  thread_local Shapes spare;
-  Shapes shapes = std::move(spare);
-  ReadShapes(segment_.inputs, request.inputs, &shapes);
-  const Reason reason = engines->cache->Run(shapes, request);
-  spare = std::move(shapes);
-  return reason;
+  return engines->cache->Run(shapes, request);
 }
 
 Node::Outcome Node::Intercept(Request& request) const {
+  // Hooks make profiles of what they see, calibrate on it and answer it from the segment's graph.
+  if (Conforms(segment_.inputs, request.inputs)) {
+    Shapes shapes;
+    ReadShapes(segment_.inputs, request.inputs, &shapes);
+    if (segment_.conditions.FirstBroken(shapes)) return Outcome::kDeclined;
+  }
   const HostCall host;
   const HostInputs inputs(request, segment_.inputs.size());
   struct Answer {

@@ -52,6 +52,7 @@ class Node {
   std::shared_ptr<const Engines> ChooseBackend(Device& device);
   Outcome Serve(Request& request, bool may_pass_on);
   Reason RunEngine(Request& request, std::shared_ptr<const Engines> engines);
+  Reason RunEngine(const Shapes& shapes, Request& request, std::shared_ptr<const Engines> engines);
   Outcome FallBack(Request& request, Reason reason);
   Outcome Intercept(Request& request) const;
   void ShareLiveRequest(const Request& request);

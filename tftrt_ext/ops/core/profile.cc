@@ -35,12 +35,36 @@ bool Profile::Fits(const Shapes& shapes) const {
   return true;
 }
 
-Profile Profile::UpToBatch(const std::vector<Binding>& bindings, const Shapes& shapes) {
-  Profile profile = Exact(shapes);
+bool Profile::FitsPadded(const std::vector<Binding>& bindings, const Shapes& shapes) const {
+  if (max[0] <= shapes[0] || min != max) return false;
   size_t at = 0;
   for (const Binding& binding : bindings) {
-    if (!binding.is_shape && !binding.dims.empty() && binding.dims[0] < 0) profile.min[at] = 1;
+    if (shapes[at] != shapes[0] || max[at] != max[0]) return false;
+    for (const size_t end = at + binding.Width(); ++at < end;) {
+      if (shapes[at] != max[at]) return false;
+    }
+  }
+  return true;
+}
+
+Profile Profile::UpToBatch(const std::vector<Binding>& bindings, const Shapes& shapes) {
+  std::vector<size_t> batched, values;
+  size_t at = 0;
+  for (const Binding& binding : bindings) {
+    if (binding.is_shape && binding.Width() > 0) values.push_back(at);
+    if (!binding.is_shape && !binding.dims.empty() && binding.dims[0] < 0) batched.push_back(at);
     at += binding.Width();
+  }
+  Profile profile = Exact(shapes);
+  if (batched.empty()) return profile;
+  int64_t batch = shapes[batched[0]];
+  for (const size_t place : batched) batch = std::min(batch, shapes[place]);
+  for (const size_t place : batched) {
+    if (shapes[place] % batch != 0) return Exact(shapes);
+    profile.min[place] /= batch;
+  }
+  for (const size_t place : values) {
+    if (shapes[place] == batch) profile.min[place] = 1;
   }
   return profile;
 }

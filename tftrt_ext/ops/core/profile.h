@@ -28,10 +28,13 @@ struct Profile {
   Shapes min, opt, max;
 
   bool Fits(const Shapes& shapes) const;
+  // Whether it is exact, and has these shapes but for a batch of more rows in every input.
+  bool FitsPadded(const std::vector<Binding>& bindings, const Shapes& shapes) const;
   bool operator==(const Profile& other) const { return min == other.min && max == other.max; }
 
   static Profile Exact(const Shapes& shapes) { return {shapes, shapes, shapes}; }
-  // These shapes at this batch size and every smaller one.
+  // These shapes at this batch size and every smaller one. The batch is the smallest free first
+  // dimension, and others may be multiples of it. tuning/strategies.py has the same rule.
   static Profile UpToBatch(const std::vector<Binding>& bindings, const Shapes& shapes);
 };
 

@@ -40,9 +40,8 @@ struct Timings {
 
 // A TftrtSpec and the arrays that it points to. What only a build needs is left null.
 struct Spec : TftrtSpec {
-  explicit Spec(const Recipe& recipe)
+  Spec(const Recipe& recipe, const Form& form)
       : TftrtSpec{},
-        form(recipe.backend.ChooseForm(recipe.segment)),
         input_list(TensorsOf(recipe.segment.inputs)),
         output_list(TensorsOf(recipe.segment.outputs)) {
     const Segment& segment = recipe.segment;
@@ -63,6 +62,7 @@ struct Spec : TftrtSpec {
     optimization_level = segment.options.optimization_level;
     hardware_compatible = segment.options.hardware_compatible;
     version_compatible = segment.options.version_compatible;
+    tf32 = segment.options.tf32;
     if (recipe.device.is_gpu()) {
       device = &recipe.device;
       stream = recipe.device.stream();
@@ -74,7 +74,6 @@ struct Spec : TftrtSpec {
   }
   Spec(const Spec&) = delete;
 
-  const Form& form;
   std::vector<TftrtTensor> input_list, output_list, weight_list;
 };
 
@@ -95,24 +94,21 @@ std::string Unsupported(const Recipe& recipe) {
   return "";
 }
 
-}  // namespace
-
-std::optional<std::string> Recipe::Build(const Profile& profile, const std::string& timings_path,
-                                         bool will_load, std::string* error) const {
-  *error = Unsupported(*this);
-  if (!error->empty() || !bundle->Unchanged(error)) return std::nullopt;
-
-  Spec spec(*this);
-  const std::string model = bundle->OnnxModel(spec.form);
-  spec.graph = spec.form.graph.bytes.data();
-  spec.graph_size = spec.form.graph.bytes.size();
+std::optional<std::string> BuildFrom(const Recipe& recipe, const Form& form, const Profile& profile,
+                                     const std::string& timings_path, bool will_load,
+                                     std::string* error) {
+  const auto& [bundle, segment, backend, device] = recipe;
+  Spec spec(recipe, form);
+  const std::string model = bundle->OnnxModel(form);
+  spec.graph = form.graph.bytes.data();
+  spec.graph_size = form.graph.bytes.size();
   spec.model = model.data();
   spec.model_size = model.size();
   spec.model_path = Bundle::kModelPath;
   spec.will_load = will_load;
 
   std::vector<const char*> float32_nodes;
-  for (const std::string& node : spec.form.float32_nodes) float32_nodes.push_back(node.c_str());
+  for (const std::string& node : form.float32_nodes) float32_nodes.push_back(node.c_str());
   spec.float32_nodes = float32_nodes.data();
   spec.float32_node_count = float32_nodes.size();
 
@@ -139,9 +135,27 @@ std::optional<std::string> Recipe::Build(const Profile& profile, const std::stri
   return plan;
 }
 
+}  // namespace
+
+std::optional<std::string> Recipe::Build(const Profile& profile, const std::string& timings_path,
+                                         bool will_load, std::string* error) const {
+  *error = Unsupported(*this);
+  if (!error->empty() || !bundle->Unchanged(error)) return std::nullopt;
+  const std::vector<const Form*> forms = backend.ChooseForms(segment);
+  for (size_t i = 0;; ++i) {
+    std::optional<std::string> plan =
+        BuildFrom(*this, *forms[i], profile, timings_path, will_load, error);
+    if (plan || i + 1 == forms.size()) return plan;
+    Warn(Concat(segment.name, " is built from its ", forms[i + 1]->name, " form, since ",
+                backend->name, " refused its ", forms[i]->name, " form: ", *error));
+    error->clear();
+  }
+}
+
 void* Recipe::Load(std::string_view plan, std::vector<TftrtTensor>* inputs,
                    std::vector<TftrtTensor>* outputs, std::string* error) const {
-  Spec spec(*this);
+  // Only ONNX Runtime reads the weights here, and it has one form.
+  Spec spec(*this, *backend.ChooseForms(segment).back());
   std::shared_lock lock(DeviceWideWork());
   Device::Scope scope(device);
   void* engine = backend.Call(&TftrtBackend::load, error, &spec, plan.data(), plan.size());

@@ -103,7 +103,7 @@ bool AddProfile(const TftrtSpec& spec, const nv::INetworkDefinition& network, nv
 }
 
 void Configure(const TftrtSpec& spec, nv::IBuilderConfig& config) {
-  config.clearFlag(nv::BuilderFlag::kTF32);  // It has the 10-bit mantissa of FP16.
+  if (!spec.tf32) config.clearFlag(nv::BuilderFlag::kTF32);  // It is set by default.
   config.setBuilderOptimizationLevel(spec.optimization_level);
   config.setProfilingVerbosity(nv::ProfilingVerbosity::kDETAILED);
   if (spec.workspace_bytes > 0) {

@@ -2,6 +2,7 @@
 
 #ifdef TFTRT_EXT_WITH_TENSORRT
 
+#include <cstdio>
 #include <memory>
 #include <mutex>
 
@@ -177,6 +178,13 @@ int32_t Enqueue(void* handle, const TftrtTensor* inputs, const TftrtTensor* outp
          Logger::Fail(error, "TensorRT cannot run the engine");
 }
 
+// The library that was found may be later than the headers.
+bool HasAttention(const std::string& version) {
+  std::pair<int, int> number;
+  std::sscanf(version.c_str(), "%4d.%4d", &number.first, &number.second);
+  return number >= std::pair(10, 14);
+}
+
 }  // namespace
 }  // namespace tensorrt
 
@@ -193,6 +201,7 @@ const TftrtBackend* NativeBackend(std::string* why_not) {
       /*on_gpu=*/true,
       /*strongly_typed=*/NV_TENSORRT_MAJOR >= 10,
       /*has_int64=*/NV_TENSORRT_MAJOR >= 10,
+      /*has_attention=*/tensorrt::HasAttention(library.version),
       /*portable_plans=*/false,
       /*runs_to_learn_shapes=*/false,
       tensorrt::Build,

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "tftrt_ext/ops/tensorrt/common.h"
+#include "tftrt_ext/ops/tensorrt/pinning.h"
 
 #if NV_TENSORRT_MAJOR < 10
 
@@ -31,25 +32,15 @@ bool Gives(const nv::ILayer& layer, nv::DataType type) {
   return layer.getNbOutputs() > 0 && layer.getOutput(0)->getType() == type;
 }
 
-// The layers of the named nodes, with the helpers that lead to them and from them.
-std::unordered_set<nv::ILayer*> LayersOf(const Names& names, const Layers& layers) {
-  std::unordered_set<nv::ILayer*> chosen;
-  std::unordered_set<nv::ITensor*> given, taken;
-  for (nv::ILayer* layer : layers) {
-    bool follows = false;
-    for (int i = 0; i < layer->getNbInputs(); ++i) follows |= given.count(layer->getInput(i)) > 0;
-    if (!names.count(layer->getName()) && !(follows && IsHelper(*layer))) continue;
-    chosen.insert(layer);
-    for (int i = 0; i < layer->getNbOutputs(); ++i) given.insert(layer->getOutput(i));
+Wiring WiringOf(const nv::ILayer& layer, const Names& pinned) {
+  Wiring wiring{pinned.count(layer.getName()) > 0, IsHelper(layer), {}, {}};
+  for (int i = 0; i < layer.getNbInputs(); ++i) {
+    if (const nv::ITensor* input = layer.getInput(i)) wiring.inputs.push_back(input->getName());
   }
-  for (auto at = layers.rbegin(); at != layers.rend(); ++at) {
-    nv::ILayer* layer = *at;
-    const bool leads = layer->getNbOutputs() > 0 && taken.count(layer->getOutput(0));
-    if (!chosen.count(layer) && !(leads && IsHelper(*layer))) continue;
-    chosen.insert(layer);
-    for (int i = 0; i < layer->getNbInputs(); ++i) taken.insert(layer->getInput(i));
+  for (int i = 0; i < layer.getNbOutputs(); ++i) {
+    wiring.outputs.push_back(layer.getOutput(i)->getName());
   }
-  return chosen;
+  return wiring;
 }
 
 }  // namespace
@@ -86,10 +77,12 @@ void ConfigureWeakTyping(const TftrtSpec& spec, nv::INetworkDefinition& network,
 
   // An FP32 graph needs the flag for its own half tensors, but must not be changed by it.
   config.setFlag(nv::BuilderFlag::kFP16);
-  const std::unordered_set<nv::ILayer*> chosen = LayersOf(names, layers);
-  for (nv::ILayer* layer : layers) {
-    if ((is_fp32 || chosen.count(layer)) && Gives(*layer, nv::DataType::kFLOAT) &&
-        !IsQuantization(layer)) {
+  std::vector<Wiring> wirings;
+  for (const nv::ILayer* layer : layers) wirings.push_back(WiringOf(*layer, names));
+  const std::vector<bool> chosen = LayersOf(wirings);
+  for (size_t i = 0; i < layers.size(); ++i) {
+    nv::ILayer* layer = layers[i];
+    if ((is_fp32 || chosen[i]) && Gives(*layer, nv::DataType::kFLOAT) && !IsQuantization(layer)) {
       // A cast's precision would be taken for its input's type.
       const nv::LayerType type = layer->getType();
       if (type != nv::LayerType::kCAST && type != nv::LayerType::kIDENTITY) {

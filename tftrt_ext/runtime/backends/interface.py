@@ -127,6 +127,7 @@ class Spec(ctypes.Structure):
         ("optimization_level", c_int32),
         ("hardware_compatible", c_int32),
         ("version_compatible", c_int32),
+        ("tf32", c_int32),
         ("will_load", c_int32),
         ("device", c_void_p),
         ("stream", c_void_p),
@@ -169,6 +170,7 @@ class Backend(Protocol):
     on_gpu: bool
     strongly_typed: bool
     has_int64: bool
+    has_attention: bool
     portable_plans: bool
     runs_to_learn_shapes: bool
 
@@ -178,7 +180,14 @@ class Backend(Protocol):
     def load(self, spec: Spec, plan: np.ndarray) -> Engine: ...
 
 
-_FLAGS = ("on_gpu", "strongly_typed", "has_int64", "portable_plans", "runs_to_learn_shapes")
+_FLAGS = (
+    "on_gpu",
+    "strongly_typed",
+    "has_int64",
+    "has_attention",
+    "portable_plans",
+    "runs_to_learn_shapes",
+)
 _Tensors, _Sink = POINTER(Tensor), POINTER(Sink)
 _FUNCTIONS = {
     "build": CFUNCTYPE(c_int32, POINTER(Spec), _Sink, _Sink),

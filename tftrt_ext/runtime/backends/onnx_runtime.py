@@ -101,6 +101,7 @@ class OnnxRuntime:
     on_gpu = False
     strongly_typed = False  # It has few FP16 kernels on the CPU, so it takes the FP32 form.
     has_int64 = True
+    has_attention = False
     portable_plans = True
     runs_to_learn_shapes = True
 

@@ -113,6 +113,8 @@ class TensorRt:
         if not self.portable_plans and number < (8, 6):
             raise BackendError(f"TensorRT {self.version} is too old. Install 8.6 or later")
         self.strongly_typed = self.has_int64 = self.portable_plans or number >= (10, 0)
+        # The parser's op came with this layer, in TensorRT 10.14.
+        self.has_attention = hasattr(trt, "IAttention")
         self._logger = _logger(trt)
         self._idle_builders: dict[int | None, list[Any]] = {}
         self._runtimes: dict[tuple[int, int], Any] = {}
@@ -170,7 +172,8 @@ class TensorRt:
 
     def _configure(self, config: Any, spec: Spec) -> None:
         trt = self.trt
-        config.clear_flag(trt.BuilderFlag.TF32)  # It has the 10-bit mantissa of FP16.
+        if not spec.tf32:
+            config.clear_flag(trt.BuilderFlag.TF32)  # It is set by default.
         config.builder_optimization_level = spec.optimization_level
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
         if spec.workspace_bytes:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 _QUANTIZATION = ("QUANTIZE", "DEQUANTIZE")
 
@@ -30,7 +32,12 @@ def configure(trt: Any, network: Any, config: Any, precision: str, float32_nodes
 
     # An FP32 graph needs the flag for its own half tensors, but must not be changed by it.
     config.set_flag(trt.BuilderFlag.FP16)
-    for layer in layers if precision == "FP32" else _layers_of(float32_nodes, layers):
+    if precision != "FP32":
+        wired = [
+            Wiring(x.name in float32_nodes, _is_helper(x), _inputs(x), _outputs(x)) for x in layers
+        ]
+        layers = list(itertools.compress(layers, layers_of(wired)))
+    for layer in layers:
         if _gives(layer, trt.DataType.FLOAT) and layer.type.name not in _QUANTIZATION:
             # A cast's precision would be taken for its input's type.
             if layer.type.name not in ("CAST", "IDENTITY"):
@@ -39,20 +46,27 @@ def configure(trt: Any, network: Any, config: Any, precision: str, float32_nodes
             config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
 
 
-def _layers_of(nodes: set[str], layers: list[Any]) -> list[Any]:
-    """The layers of the named nodes, with the helpers that lead to them and from them."""
-    chosen: set[int] = set()
+class Wiring(NamedTuple):
+    is_pinned: bool
+    is_helper: bool
+    inputs: set[str]
+    outputs: set[str]
+
+
+def layers_of(layers: Sequence[Wiring]) -> list[bool]:
+    """For each layer, whether it is pinned, or a helper that leads to such a layer or from one."""
+    chosen = []
     given: set[str] = set()
-    for index, layer in enumerate(layers):
-        if layer.name in nodes or (_is_helper(layer) and given & _inputs(layer)):
-            chosen.add(index)
-            given |= _outputs(layer)
+    for layer in layers:
+        chosen.append(layer.is_pinned or (layer.is_helper and bool(given & layer.inputs)))
+        if chosen[-1]:
+            given |= layer.outputs
     taken: set[str] = set()
     for index, layer in reversed(list(enumerate(layers))):
-        if index in chosen or (_is_helper(layer) and taken & _outputs(layer)):
-            chosen.add(index)
-            taken |= _inputs(layer)
-    return [layers[index] for index in sorted(chosen)]
+        chosen[index] |= layer.is_helper and bool(taken & layer.outputs)
+        if chosen[index]:
+            taken |= layer.inputs
+    return chosen
 
 
 def _is_helper(layer: Any) -> bool:

@@ -1,0 +1,87 @@
+"""What a segment's graph takes for granted about its inputs' sizes.
+
+The engine op checks it first, with ops/core/conditions.cc, and the original ops answer a request
+that breaks it. The sizes are a flat list of steps, since expressions share their parts.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, get_args
+
+from tftrt_ext.core.profiles import Shapes
+
+Relation = Literal["==", "<=", "broadcasts to"]
+RELATIONS: tuple[Relation, ...] = get_args(Relation)
+"""In their stored order. A size broadcasts to itself, and 1 to any."""
+
+_ARITHMETIC: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "multiply": operator.mul,
+    "floordiv": operator.floordiv,
+    "min": min,
+    "max": max,
+    "broadcast": lambda a, b: b if a == 1 else a,
+}
+OPS = ("constant", "input", *_ARITHMETIC)
+"""In their stored order."""
+LARGEST = 2**63 - 1
+
+
+class Step(NamedTuple):
+    """The constant `a`; or entry `b` of the shape of input `a`; or an op on two earlier steps."""
+
+    op: str
+    a: int
+    b: int = 0
+
+
+class Check(NamedTuple):
+    """A relation between the results of two steps."""
+
+    left: int
+    relation: Relation
+    right: int
+    origin: str
+    """Who needs it, for the log."""
+
+
+def relates(left: int, relation: Relation, right: int) -> bool:
+    if relation == "<=":
+        return left <= right
+    return left == right or (relation == "broadcasts to" and left == 1)
+
+
+@dataclass(frozen=True)
+class Conditions:
+    steps: tuple[Step, ...] = ()
+    checks: tuple[Check, ...] = ()
+
+    def with_equal(self, first: tuple[int, int], second: tuple[int, int]) -> Conditions:
+        """Two dimensions must be equal too. Each is an input's index and an axis."""
+        origin = "axis {1} of input {0} must equal axis {3} of input {2}".format(*first, *second)
+        check = Check(len(self.steps), "==", len(self.steps) + 1, origin)
+        steps = Step("input", *first), Step("input", *second)
+        return Conditions((*self.steps, *steps), (*self.checks, check))
+
+    def hold(self, shapes: Shapes) -> bool:
+        """Overflow, division by 0 and a missing axis fail the checks that they reach."""
+        values: list[int | None] = []
+        for step in self.steps:
+            value = _result(step, shapes, values)
+            values.append(None if value is None or abs(value) > LARGEST else value)
+        sides = ((values[c.left], c.relation, values[c.right]) for c in self.checks)
+        return all(a is not None and b is not None and relates(a, how, b) for a, how, b in sides)
+
+
+def _result(step: Step, shapes: Shapes, earlier: list[int | None]) -> int | None:
+    if step.op == "constant":
+        return step.a
+    if step.op == "input":
+        return shapes[step.a][step.b] if step.b < len(shapes[step.a]) else None
+    a, b = earlier[step.a], earlier[step.b]
+    if a is None or b is None or (step.op == "floordiv" and b == 0):
+        return None
+    return _ARITHMETIC[step.op](a, b)
