@@ -1,76 +1,104 @@
-"""Build what is not built yet, time the contenders, and write JSON, a table and a plot.
+"""Time the libraries' models, converted with the command line's defaults, beside their peers.
 
-    python -m benchmarks.speed FOLDER [--models resnet50] [--workloads 1 128]
+    python -m benchmarks.speed FOLDER [--cases hf_bert hf_bert:mixed] [--torch-python PYTHON]
 
-FOLDER keeps the models, plans and timing caches, so a second run goes on where the first stopped.
+All contenders get ready side by side. Then one at a time has the machine, and FOLDER gets
+results.json and table.md after each case. It exits with 1 if a contender got no figure.
 """
 
 import argparse
-import json
+import asyncio
+import dataclasses
+import shlex
+import signal
 import sys
 from pathlib import Path
 
-from benchmarks.speed import results
+from benchmarks import library
+from benchmarks.speed import cases, measure, preparing, results
+from benchmarks.speed.processes import say
 
-MODELS = ("resnet50", "mobilenet_v2", "vit_b16", "bert_base")
-WORKLOADS = ("1", "32", "128", "mixed")
 
-
-def main():
+def parse(arguments):
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+        "python -m benchmarks.speed",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
-    parser.add_argument("--workloads", nargs="+", default=WORKLOADS, help="batch sizes, or mixed")
-    parser.add_argument("--without", nargs="+", default=(), help="contenders to leave out")
-    parser.add_argument("--small", action="store_true", help="small models, for a rehearsal")
-    parser.add_argument("--optimization-level", type=int, default=3)
-    parser.add_argument("--jobs", type=int, default=4, help="builds at a time")
-    parser.add_argument("--together", type=int, default=1, help="cases to load at a time")
-    parser.add_argument("--profile", nargs="+", default=(), help="workloads to list kernels for")
-    parser.add_argument("--seconds", type=float, default=10, help="to time one workload for")
-    parser.add_argument(
-        "--steps", nargs="+", choices=("build", "time", "draw"), default=("build", "time", "draw")
+    add = parser.add_argument
+
+    def add_cases(flag, text, default=()):
+        add(flag, nargs="*", choices=cases.NAMES, default=default, metavar="CASE", help=text)
+
+    add("folder", type=Path)
+    add("--work", type=Path, help="keeps models and logs for the next run [FOLDER/work]")
+    models = ", ".join(library.NAMES)
+    add_cases("--cases", f"MODEL or MODEL:mixed, of {models}", cases.SHORT_LIST)
+    add_cases("--fp32", "also convert these to FP32 [hub_bert]", ("hub_bert",))
+    add_cases("--int8", "also convert these to INT8")
+    add_cases("--ceiling", "also run these through tf2onnx and TensorRT's own API")
+    add_cases("--cpp", "also call these from C++")
+    add("--torch-python", metavar="COMMAND", help="a Python with torch, torchvision, transformers")
+    add(
+        "--flags", type=shlex.split, default=[], help="more for convert: --flags='--strategy Range'"
     )
-    options = parser.parse_args()
-    options.folder.mkdir(parents=True, exist_ok=True)
-    file, untimed = options.folder / "results.json", set()
+    add("--jobs", type=int, help="conversions at a time, in the order of the cases [all]")
+    add("--build-jobs", type=int, default=1, help="engines that a conversion builds at a time [1]")
+    add("--deadline", type=float, metavar="SECONDS", help="stop building, and time what is ready")
+    add("--rounds", type=int, default=3, help="turns of each contender [3]")
+    add("--profile", action="store_true", help="write kernels.json too; needs CUPTI")
+    add("--layers", type=int, default=library.FULL.layers, help="of a transformer [12]")
+    add("--small", action="store_true", help="tiny models and batches, for a rehearsal")
+    return parser.parse_args(arguments)
 
-    if {"build", "time"} & set(options.steps):
-        from benchmarks.speed import artifacts, measure
-        from benchmarks.speed.cases import Case
 
-        cases = [
-            Case(
-                options.folder.absolute(),
-                model,
-                workload,
-                options.small,
-                options.optimization_level,
-            )
-            for model in options.models
-            for workload in options.workloads
-        ]
-        if "build" in options.steps:
-            artifacts.build_all(cases, options.without, options.jobs)
-        timed = cases if "time" in options.steps else []
-        untimed = {(case.model, case.workload) for case in timed}
-        for record in measure.run_all(
-            timed, options.without, options.seconds, options.together, options.profile
-        ):
-            untimed.discard((record["model"], record["workload"]))
-            results.store(record, file)
-            print(results.listing(record), flush=True)
-    if "draw" in options.steps and file.exists():
-        records = json.loads(file.read_text())
-        (options.folder / "table.md").write_text(results.tables(records) + "\n")
-        results.plot(records, options.folder / "plot.svg")
-    if untimed:
-        sys.exit(f"Not timed: {', '.join(map(' at '.join, sorted(untimed)))}")
-    if "draw" in options.steps and not file.exists():
-        sys.exit(f"There is no {file} to draw. Run the step `time` first.")
+async def run(options):
+    """Gives this run's records."""
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
+    work = (options.work or options.folder / "work").absolute()
+    for folder in (options.folder, work):
+        folder.mkdir(parents=True, exist_ok=True)
+    names = dict.fromkeys(options.cases)
+    chosen = [cases.Case(name, str(work), options.layers, options.small) for name in names]
+    preparation, records = preparing.Preparation(options), {}
+    try:
+        prepared = await preparation.contenders(chosen)
+        for case, contenders in zip(chosen, prepared, strict=True):
+            record = records[case.name] = await _record(case, contenders, options.rounds)
+            stored = results.store(options.folder / "results.json", case.name, record)
+            (options.folder / "table.md").write_text(results.tables(stored))
+        # Last, since CUPTI leaves a process slower.
+        for case, contenders in zip(chosen, prepared, strict=True) if options.profile else ():
+            found = {key: await measure.profiles(contenders, key) for key in case.shapes()}
+            results.store(options.folder / "kernels.json", case.name, found)
+    finally:
+        await preparation.close()
+    return records
+
+
+async def _record(case, contenders, rounds):
+    workloads = {}
+    for key in case.shapes():
+        rows = workloads[key] = await measure.race(contenders, key, rounds)
+        times = ", ".join(f"{name} {row.get('queued_ms', '-')}" for name, row in rows.items())
+        say(f"{case.name} {key}, queued ms: {times}")
+    ready = {name: c for name, c in contenders.items() if not isinstance(c, str)}
+    conversions = {name: preparing.conversion(case, name) for name in contenders}
+    return {
+        "workloads": workloads,
+        "size": dataclasses.asdict(case.size),
+        "setting": {key: value for c in ready.values() for key, value in c.facts.items()},
+        "ready_seconds": {name: c.ready_seconds for name, c in ready.items()},
+        "conversions": {name: found for name, found in conversions.items() if found},
+    }
+
+
+def main(arguments=None):
+    records = asyncio.run(run(parse(arguments)))
+    say("Done\n")
+    print(results.tables(records))
+    return 1 if results.problems(records) else 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,80 +1,90 @@
-"""One model under one workload: its requests, and where its files lie."""
+"""A model under one kind of traffic: its requests, and where its files lie."""
 
-from dataclasses import dataclass
+import dataclasses
+import json
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks import models
+from benchmarks import library
 
-_MIXED_REQUESTS = 48
+SHORT_LIST = (
+    *("hf_bert", "hub_bert", "hub_gpt2", "hub_vit"),
+    *("hf_bert:mixed", "hub_vit:mixed", "resnet50", "mobilenet_v2"),
+)
+NAMES = tuple(f"{model}{kind}" for model in library.NAMES for kind in ("", ":mixed"))
+
+# The commonest first, and more of them than a conversion has engines.
+_MIXED_TEXTS = [(1, 32), (1, 64), (4, 32), (4, 64), (1, 16), (1, 128), (16, 64), (4, 128)]
+_MIXED_TEXTS += [(16, 128), (16, 32), (4, 16), (16, 16)]
+_MIXED_IMAGES = [(count,) for count in (1, 2, 4, 8, 3, 16, 32, 6, 12, 24)]
+_STREAM = 48
+_VOCABULARY = 3000
+"""A real one would cost every process memory, and add no work to a request."""
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Case:
-    folder: Path
-    model: str
-    workload: str
-    small: bool
-    level: int
+    name: str
+    work: str
+    layers: int = library.FULL.layers
+    small: bool = False
 
     @property
-    def source(self):
-        return self.folder / f"{self.model}{'-small' * self.small}"
-
-    @property
-    def timing_cache(self):
-        """One for each model: TensorRT 8.6 cannot read back what a transformer adds to it."""
-        return Path(f"{self.source}.timings")
-
-    @property
-    def calibration_cache(self):
-        return Path(f"{self.source}.calibration")
-
-    @property
-    def onnx(self):
-        return Path(f"{self.source}.onnx")
+    def model(self):
+        return self.name.removesuffix(":mixed")
 
     @property
     def is_mixed(self):
-        return self.workload == "mixed"
+        return self.name != self.model
 
     @property
-    def conversions(self):
-        """Each converted model's precision and profile strategy, by its name as a contender."""
-        found = {"ours-fp16": ("FP16", "Range"), "ours-int8": ("INT8", "Range")}
-        if self.is_mixed and self.model == "bert_base":
-            found["ours-fp16-traffic"] = "FP16", "Traffic"
-            found["ours-fp16-optimal"] = "FP16", "Optimal"
-        return found
+    def size(self):
+        return library.TINY if self.small else library.Size(self.layers, vocabulary=_VOCABULARY)
+
+    @property
+    def source(self):
+        return Path(self.work, f"{self.model}-{'small' if self.small else self.layers}")
 
     def path(self, artifact):
-        return Path(f"{self.source}-{self.workload}-O{self.level}-{artifact}")
+        return Path(f"{self.source}{'-mixed' * self.is_mixed}.{artifact}")
 
-    def network(self):
-        return models.build(self.model, small=self.small)
+    def shapes(self):
+        """For each row of the table, the shapes of its requests: a batch size, and any length."""
+        if self.is_mixed:
+            return {"mixed": self._draw(seed=1)}
+        return {"x".join(map(str, shape)): [shape] for shape in self._fixed()}
 
-    def batches(self):
-        return [dict(np.load(file)) for file in sorted(self.path("requests").iterdir())]
+    def workloads(self):
+        return {key: self._requests(shapes, seed=1000) for key, shapes in self.shapes().items()}
 
-    def make_batches(self, network):
-        """Mixed: batches of 1 to 32 images, or 8 texts of 16 to 512 tokens, most of them short."""
-        if not self.is_mixed:
-            return [network.batch(int(self.workload))]
-        random = np.random.default_rng(0)
-        if "images" in network.signature:
-            return [network.batch(n) for n in random.choice([1, 2, 4, 8, 16, 32], _MIXED_REQUESTS)]
-        lengths = self._lengths(network)
-        shares = [0.3, 0.3, 0.15, 0.1, 0.1, 0.05]
-        drawn = [*lengths, *random.choice(lengths, _MIXED_REQUESTS - len(lengths), p=shares)]
-        return [network.batch(8, int(length)) for length in random.permutation(drawn)]
+    def sample(self):
+        """What a conversion sees: other values than are timed, and another draw of a stream."""
+        return self._requests(self._draw(seed=0) if self.is_mixed else self._fixed(), seed=0)
 
-    def make_calibration_batches(self, network):
-        """No workload has batches of these sizes, so none has these values."""
-        if "images" in network.signature:
-            return [network.batch(5), network.batch(6)]
-        return [network.batch(5, length) for length in self._lengths(network)]
+    def encode(self):
+        return json.dumps(dataclasses.astuple(self))
 
-    def _lengths(self, network):
-        longest = network.sizes[2] if self.small else 512
-        return [max(part * longest // 32, 2) for part in (1, 2, 3, 4, 8, 32)]
+    def _fixed(self):
+        if self._is_text():
+            return self._scaled([(1, 32), (8, 64), (32, 128)])
+        return self._scaled([(1,), (32 if self.model in library.TRANSFORMERS else 128,)])
+
+    def _draw(self, seed):
+        """By Zipf's law."""
+        shapes = self._scaled(_MIXED_TEXTS if self._is_text() else _MIXED_IMAGES)
+        shares = 1 / np.arange(1, len(shapes) + 1)
+        drawn = np.random.default_rng(seed).choice(len(shapes), _STREAM, p=shares / shares.sum())
+        return [shapes[index] for index in drawn]
+
+    def _is_text(self):
+        return "ids" in library.specs(self.model)
+
+    def _scaled(self, shapes):
+        return [(min(count, 2) if self.small else count, *rest) for count, *rest in shapes]
+
+    def _requests(self, shapes, seed):
+        return [
+            library.request(self.model, self.size, *shape, seed=seed + index)
+            for index, shape in enumerate(shapes)
+        ]

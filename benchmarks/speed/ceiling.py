@@ -1,4 +1,7 @@
-"""The same model through tf2onnx and TensorRT's own API, with no TensorFlow in the loop."""
+"""The same model through tf2onnx and TensorRT's own API, with no TensorFlow in the loop.
+
+Each request has an FP16 engine for its shape alone, and a CUDA graph.
+"""
 
 import ctypes
 
@@ -6,46 +9,48 @@ import numpy as np
 import onnx
 import tensorflow as tf
 
-from benchmarks.speed.contenders import InProcess
+from benchmarks import library
+from benchmarks.speed.worker import Runner
 
-_CACHE_HEADER = 12
-"""The bytes of a name and a checksum, before TensorRT's own."""
+_NON_BLOCKING = _THREAD_LOCAL = 1
 
 
-def build(case):
-    """An FP16 plan whose one profile spans the case's requests."""
+def by_hand(case, name):
     import tensorrt as trt
 
+    if case.is_mixed:
+        raise RuntimeError("It has an engine for each request, so it takes no stream")
+    workloads = case.workloads()
+    plans = {key: case.path(f"{name}-{key}.plan") for key in workloads}
+    logger = trt.Logger(trt.Logger.ERROR)
+    if missing := [key for key in plans if not plans[key].exists()]:
+        model, partial = to_onnx(case), case.path(f"{name}.partial")
+        for key in missing:
+            partial.write_bytes(_build(trt, logger, model, *workloads[key]))
+            partial.rename(plans[key])
+    runtime = trt.Runtime(logger)
+    runners = {key: Replay(runtime, plans[key].read_bytes(), *workloads[key]) for key in plans}
+    return runners, {"ceiling's TensorRT": trt.__version__}
+
+
+def _build(trt, logger, model, batch):
     if not hasattr(trt.BuilderFlag, "FP16"):
         raise RuntimeError(f"TensorRT {trt.__version__} has no FP16 flag for tf2onnx's FP32 graph")
-    logger = trt.Logger(trt.Logger.ERROR)
     builder = trt.Builder(logger)
     is_old = int(trt.__version__.split(".")[0]) < 10
     network = builder.create_network(is_old << 0)
     parser = trt.OnnxParser(network, logger)
-    batches, model, ranges = case.batches(), onnx.load(case.onnx), {}
     for value in model.graph.input:
-        shapes = np.array([batch[value.name].shape for batch in batches])
-        ranges[value.name] = low, high = shapes.min(0).tolist(), shapes.max(0).tolist()
-        for dim, least, most in zip(value.type.tensor_type.shape.dim, low, high, strict=True):
-            if least == most:  # Fixing what the requests share can only help.
-                dim.dim_value = least
+        dims = value.type.tensor_type.shape.dim
+        for dim, size in zip(dims, batch[value.name].shape, strict=True):
+            dim.dim_value = size
     if not parser.parse(model.SerializeToString()):
         raise RuntimeError(str(parser.get_error(0)))
-    config, profile = builder.create_builder_config(), builder.create_optimization_profile()
+    config = builder.create_builder_config()
     config.set_flag(trt.BuilderFlag.FP16)
-    config.clear_flag(trt.BuilderFlag.TF32)  # As we do. The timing cache is keyed by this flag.
-    config.builder_optimization_level = case.level
     if is_old:  # These need libraries of their own, and our backends leave them out too.
         sources = (trt.TacticSource.CUBLAS, trt.TacticSource.CUBLAS_LT, trt.TacticSource.CUDNN)
         config.set_tactic_sources(config.get_tactic_sources() & ~sum(1 << int(s) for s in sources))
-    for name, (low, high) in ranges.items():
-        profile.set_shape(name, low, high, high)
-    config.add_optimization_profile(profile)
-    # Where it can reuse our timings, it picks the same kernels, and their noise cancels.
-    stored = case.timing_cache.read_bytes()[_CACHE_HEADER:] if case.timing_cache.exists() else b""
-    timings = config.create_timing_cache(stored) or config.create_timing_cache(b"")
-    config.set_timing_cache(timings, False)
     plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise RuntimeError("TensorRT could not build the engine")
@@ -53,19 +58,14 @@ def build(case):
 
 
 def to_onnx(case):
-    """For all of the model's cases: the batch is free, and so is a text's length."""
     import tf2onnx
 
-    batch = case.batches()[0]
-    with tf.device("CPU:0"):
-        loaded = tf.saved_model.load(case.source)  # It owns the variables.
-        signature = loaded.signatures["serving_default"]
-        names, specs = sorted(batch), []
-        for name in names:
-            shape = (None, *batch[name].shape[1:]) if name == "images" else (None, None)
-            specs.append(tf.TensorSpec(shape, batch[name].dtype, name))
-        function = tf.function(lambda *inputs: signature(**dict(zip(names, inputs, strict=True))))
-        model, _ = tf2onnx.convert.from_function(function, specs, opset=17)
+    tf.config.set_visible_devices([], "GPU")
+    loaded = tf.saved_model.load(str(case.source))  # It owns the variables.
+    signature, specs = loaded.signatures["serving_default"], library.specs(case.model, case.size)
+    function = tf.function(lambda *inputs: signature(**dict(zip(specs, inputs, strict=True))))
+    inputs = [tf.TensorSpec(*spec, name) for name, spec in specs.items()]
+    model, _ = tf2onnx.convert.from_function(function, inputs, opset=17)
 
     # tf2onnx has no rule for the Erfc in Keras's GELU, and leaves the node as it is.
     nodes = []
@@ -100,49 +100,47 @@ class _Cuda:
         return handle.value
 
 
-class Ceiling(InProcess):
-    """Inputs wait on the device, and a call that is waited for copies to pinned memory."""
+class Replay(Runner):
+    """The inputs wait on the device, and a call that is waited for copies to pinned memory."""
 
-    def __init__(self, plan, batches):
-        import tensorrt as trt
-
-        self._runtime = trt.Runtime(trt.Logger(trt.Logger.ERROR))
-        self._engine = self._runtime.deserialize_cuda_engine(plan)
-        self._context = self._engine.create_execution_context()
+    def __init__(self, runtime, plan, batch):
+        self._runtime, self._engine = runtime, runtime.deserialize_cuda_engine(plan)
+        self._context = context = self._engine.create_execution_context()
         self._cuda = cuda = _Cuda()
-        self._stream = cuda.make("cuStreamCreate", 1)
+        self._stream = cuda.make("cuStreamCreate", _NON_BLOCKING)
+        for name, array in batch.items():
+            address = cuda.make("cuMemAlloc_v2", array.nbytes)
+            cuda("cuMemcpyHtoD_v2", address, array.ctypes.data, array.nbytes)
+            context.set_tensor_address(name, address)
+        cuda("cuCtxSynchronize")
         names = map(self._engine.get_tensor_name, range(self._engine.num_io_tensors))
-        (output,) = (name for name in names if name not in batches[0])
-        self._requests, self._bound = [], None
-        for batch in batches:
-            inputs = {}
-            for name, array in batch.items():
-                inputs[name] = array.shape, cuda.make("cuMemAlloc_v2", array.nbytes)
-                cuda("cuMemcpyHtoD_v2", inputs[name][1], array.ctypes.data, array.nbytes)
-                self._context.set_input_shape(name, array.shape)
-            self._requests.append((inputs, tuple(self._context.get_tensor_shape(output))))
-        most = 4 * int(max(np.prod(shape) for _, shape in self._requests))
-        self._device, self._host = (
-            cuda.make(f, most) for f in ("cuMemAlloc_v2", "cuMemAllocHost_v2")
-        )
-        self._context.set_tensor_address(output, self._device)
-        self._sizes = [4 * int(np.prod(shape)) for _, shape in self._requests]
+        (output,) = (name for name in names if name not in batch)
+        shape = tuple(context.get_tensor_shape(output))
+        count = int(np.prod(shape))
+        self._device = cuda.make("cuMemAlloc_v2", 4 * count)
+        host = (ctypes.c_float * count).from_address(cuda.make("cuMemAllocHost_v2", 4 * count))
+        self._answer = np.ctypeslib.as_array(host).reshape(shape)
+        context.set_tensor_address(output, self._device)
+        super().__init__([self._record()])
 
-    def call(self, index, wait):
-        index %= len(self._requests)
-        if index != self._bound:
-            for name, (shape, address) in self._requests[index][0].items():
-                self._context.set_input_shape(name, shape)
-                self._context.set_tensor_address(name, address)
-            self._bound = index
+    def _record(self):
+        cuda, graph = self._cuda, ctypes.c_uint64()
+        self._enqueue()  # The first run does work that cannot be recorded.
+        cuda("cuStreamSynchronize", self._stream)
+        cuda("cuStreamBeginCapture_v2", self._stream, _THREAD_LOCAL)
+        self._enqueue()
+        cuda("cuStreamEndCapture", self._stream, ctypes.byref(graph))
+        return cuda.make("cuGraphInstantiateWithFlags", graph, 0)
+
+    def _enqueue(self):
         if not self._context.execute_async_v3(self._stream):
             raise RuntimeError("TensorRT could not enqueue the request")
-        if wait:
-            size = self._sizes[index]
-            self._cuda("cuMemcpyDtoHAsync_v2", self._host, self._device, size, self._stream)
-            self._cuda("cuStreamSynchronize", self._stream)
 
-    def answer(self, index):
-        self.call(index, wait=True)
-        data = ctypes.string_at(self._host, self._sizes[index])
-        return np.frombuffer(data, np.float32).reshape(self._requests[index][1])
+    def call(self, request, wait):
+        self._cuda("cuGraphLaunch", request, self._stream)
+        if not wait:
+            return None
+        host, size = self._answer.ctypes.data, self._answer.nbytes
+        self._cuda("cuMemcpyDtoHAsync_v2", host, self._device, size, self._stream)
+        self._cuda("cuStreamSynchronize", self._stream)
+        return self._answer.copy()

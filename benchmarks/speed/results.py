@@ -1,123 +1,73 @@
-"""The results as tables and a plot. A contender with a problem gets no figure and no ratio."""
+"""The results as JSON and as tables. A contender with a problem gets no figure and no ratio."""
 
 import json
 
-_RATIOS = (
-    ("original", "ours"),
-    ("xla", "ours"),
-    ("ours-fp16", "ours-int8"),
-    ("ours-fp16", "ceiling"),
-    ("ours-fp16 C++", "ceiling"),
-)
+_RATIOS = {
+    "XLA / ours": ("xla", "ours-fp16"),
+    "Ours / torch": ("ours-fp16", "torch"),
+    "Ours / ceiling": ("ours-fp16", "ceiling"),
+    "Original / ours": ("original", "ours-fp16"),
+    "Our FP32 / original": ("ours-fp32", "original"),
+    "Our FP16 / our INT8": ("ours-fp16", "ours-int8"),
+}
 
 
-def store(record, file):
-    """Add a case's record to the file, in place of an earlier one."""
-    earlier = json.loads(file.read_text()) if file.exists() else []
-    by_case = {(r["model"], r["workload"]): r for r in (*earlier, record)}
-    file.write_text(json.dumps(list(by_case.values()), indent=1))
+def store(file, case, record):
+    """Puts a case's record in the file, in place of an earlier one. Gives all records."""
+    records = (json.loads(file.read_text()) if file.exists() else {}) | {case: record}
+    partial = file.with_suffix(".partial")
+    lines = (f"{json.dumps(name)}: {json.dumps(record)}" for name, record in records.items())
+    partial.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    partial.replace(file)
+    return records
 
 
-def _has_figures(rows, name):
-    return name in rows and not rows[name]["problem"]
+def races(records):
+    """The model, the workload, and each contender's row."""
+    return [
+        (case.removesuffix(":mixed"), workload, rows)
+        for case, record in records.items()
+        for workload, rows in record["workloads"].items()
+    ]
 
 
-def ratio(rows, upper, lower, figure):
-    if not (_has_figures(rows, upper) and _has_figures(rows, lower)):
-        return None
-    return rows[upper][figure] / rows[lower][figure]
-
-
-def listing(record):
-    """One case, a line for each contender."""
-    lines = [f"{record['model']}, batch {record['workload']}: median, 99th percentile, queued, ms"]
-    for name, row in record["contenders"].items():
-        figures = (f"{row[figure]:8.3f}" for figure in ("median_ms", "p99_ms", "queued_ms"))
-        lines.append(f"  {name:24}{row['problem'] or ' '.join(figures)}")
-    return "\n".join(lines)
+def problems(records):
+    return [
+        f"{model}, {workload}, {name}: {row['problem']}"
+        for model, workload, rows in races(records)
+        for name, row in rows.items()
+        if "problem" in row
+    ]
 
 
 def tables(records):
-    """In Markdown: each model's times, the ratios, and each contender's problem."""
-    problems = [
-        f"- {record['model']}, batch {record['workload']}, {name}: {row['problem']}"
-        for record in records
-        for name, row in record["contenders"].items()
-        if row["problem"]
-    ]
+    """In Markdown."""
+    names = dict.fromkeys(name for *_, rows in races(records) for name in rows)
+    ratios = {title: pair for title, pair in _RATIOS.items() if set(pair) <= set(names)}
     parts = [
-        "Milliseconds: the median of waited calls, their 99th percentile, and each queued call.",
-        *map(_times, _by_model(records)),
-        'Ratios of time: waited, then queued. "Ours" is our fastest contender from Python.',
-        _table(["Model", "Batch", *map(" / ".join, _RATIOS)], map(_ratios, records)),
+        "Milliseconds for each queued call.",
+        _table(records, {name: (name,) for name in names}, "queued_ms"),
+        "Ratios of queued times. Ours is FP16 unless it says otherwise.",
+        _table(records, ratios, "queued_ms"),
+        "Milliseconds for a call that is waited for.",
+        _table(records, {name: (name,) for name in names}, "waited_ms"),
+        "\n".join(f"- {problem}" for problem in problems(records)),
     ]
-    return "\n\n".join([*parts, "\n".join(problems)] if problems else parts)
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def _by_model(records):
-    models = dict.fromkeys(record["model"] for record in records)
-    return [[record for record in records if record["model"] == model] for model in models]
+def _table(records, columns, figure):
+    lines = [["Model", "Request", *columns], ["---", "---", *["---:"] * len(columns)]]
+    for model, workload, rows in races(records):
+        lines.append([model, workload, *(_cell(rows, names, figure) for names in columns.values())])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def _title(record):
-    return f"Batch {record['workload']}, level {record['setting']['optimization_level']}"
-
-
-def _times(records):
-    """Of one model, with a column for each workload."""
-
-    def cell(row):
-        if not row or row["problem"]:
-            return "-" if row else ""
-        return f"{row['median_ms']:.3g} ({row['p99_ms']:.3g}), {row['queued_ms']:.3g}"
-
-    names = dict.fromkeys(name for record in records for name in record["contenders"])
-    lines = [
-        [name, *(cell(record["contenders"].get(name)) for record in records)]
-        for name in sorted(names, key=lambda name: name.startswith("trivial"))
-    ]
-    return _table([records[0]["model"], *map(_title, records)], lines)
-
-
-def _ratios(record):
-    rows = record["contenders"]
-    ours = [name for name in rows if name.startswith("ours") and "C++" not in name]
-    if usable := [rows[name] for name in ours if _has_figures(rows, name)]:
-        rows = rows | {"ours": min(usable, key=lambda row: row["median_ms"])}
-    cells = [record["model"], record["workload"]]
-    for pair in _RATIOS:
-        both = [ratio(rows, *pair, figure) for figure in ("median_ms", "queued_ms")]
-        cells.append("-" if None in both else f"{both[0]:.2f}, {both[1]:.2f}")
-    return cells
-
-
-def _table(columns, lines):
-    return "\n".join(
-        f"| {' | '.join(line)} |" for line in (columns, ["---"] * len(columns), *lines)
-    )
-
-
-def plot(records, path):
-    import matplotlib.pyplot as plt
-
-    columns = min(len(records), 2)
-    count = -(-len(records) // columns)
-    plt.rcParams["svg.fonttype"] = "none"
-    figure, grid = plt.subplots(count, columns, figsize=(5 * columns, 2.4 * count), squeeze=False)
-    for axes in grid.flat[len(records) :]:
-        axes.remove()
-    for axes, record in zip(grid.flat, records, strict=False):
-        rows = {
-            name: row
-            for name, row in record["contenders"].items()
-            if not row["problem"] and not name.startswith("trivial")
-        }
-        colours = ["#3f8f1f" if name.startswith("ours") else "#999999" for name in rows]
-        bars = axes.barh(list(rows), [row["median_ms"] for row in rows.values()], color=colours)
-        axes.bar_label(bars, fmt="%.3g", padding=2)
-        axes.set_title(f"{record['model']}, {_title(record).lower()}: median ms", fontsize=10)
-        axes.invert_yaxis()
-        axes.margins(x=0.12)
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.tight_layout()
-    figure.savefig(path, metadata={"Date": None})
+def _cell(rows, names, figure):
+    """One contender's time, or the ratio of two. Empty if one was not asked for."""
+    if not set(names) <= set(rows):
+        return ""
+    times = [rows[name].get(figure) for name in names]
+    if None in times:
+        return "-"
+    return f"{times[0] / times[1]:.2f}" if len(times) == 2 else f"{times[0]:#.3g}".rstrip(".")

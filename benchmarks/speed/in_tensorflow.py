@@ -1,0 +1,170 @@
+"""The contenders that TensorFlow runs."""
+
+import importlib.metadata
+import platform
+from collections import Counter
+
+import tensorflow as tf
+from tensorflow.python.framework.convert_to_constants import (
+    convert_variables_to_constants_v2_as_graph,
+)
+from tensorflow.python.framework.graph_util import extract_sub_graph
+
+from benchmarks import library
+from benchmarks.speed.worker import Runner
+
+_MOST_MEGABYTES = 10_000
+"""Of the GPU's memory. Tuning a convolution takes what it finds, and keeps it."""
+
+
+class Function(Runner):
+    def __init__(self, function, batches, owner=None):
+        super().__init__([{k: tf.identity(v) for k, v in batch.items()} for batch in batches])
+        self._function, self._owner = function, owner
+
+    def call(self, request, wait):
+        output = self._function(**request)["output"]
+        return output.numpy() if wait else None
+
+
+class Converted(Function):
+    """The counters are the whole process's, so it keeps what its own calls add to them."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._counts = Counter()
+
+    def waited(self, calls):
+        return self._counted(super().waited, calls)
+
+    def queued(self, calls):
+        return self._counted(super().queued, calls)
+
+    def problem(self):
+        return _missed(self._counts)
+
+    def _counted(self, method, calls):
+        before = _counts()
+        times = method(calls)
+        self._counts += _counts() - before
+        return times
+
+
+class FromCpp(Runner):
+    def __init__(self, folder, batches):
+        from serving.loader import Loader
+
+        super().__init__(batches)
+        self._loader = Loader(folder, TF_SYNC_ON_FINISH="0")
+        for batch in batches:
+            self._loader.add(batch)
+
+    def answers(self):
+        return [self._loader.run(batch)["output"] for batch in self.requests]
+
+    def waited(self, calls):
+        return list(map(float, self._loader.ask(f"waited {calls}")))
+
+    def queued(self, calls):
+        return float(*self._loader.ask(f"queued {calls}")) / calls
+
+    def kernels(self, calls):
+        return []
+
+    def problem(self):
+        return _missed(self._loader.metrics())
+
+
+def export(case, _name):
+    """Writes the original. No contender, so it has no runners."""
+    tf.config.set_visible_devices([], "GPU")
+    partial = case.path("partial")
+    library.build(case.model, case.size).save(partial)
+    partial.rename(case.source)
+    return {}, {}
+
+
+def original(case, _name):
+    _limit_memory()
+    packages = ("keras", "keras-hub", "tf-keras", "transformers")
+    facts = {package: importlib.metadata.version(package) for package in packages}
+    return _saved(Function, case.source, case), _facts() | facts
+
+
+def xla(case, _name):
+    """TensorFlow at its best: FP16, with the weights as constants, compiled for each shape."""
+    _limit_memory()
+    graph, output = _frozen(library.build(case.model, case.size, half=True))
+
+    @tf.function(jit_compile=True, autograph=False)
+    def serve(**inputs):
+        return {"output": tf.graph_util.import_graph_def(graph, inputs, [output])[0]}
+
+    specs = library.specs(case.model, case.size)
+    function = serve.get_concrete_function(**{k: tf.TensorSpec(*specs[k]) for k in specs})
+    return {key: Function(function, batches) for key, batches in case.workloads().items()}, _facts()
+
+
+def ours(case, name):
+    from tftrt_ext import runtime
+
+    backend = runtime.default_backend()
+    facts = {"backend": backend and f"{backend} {runtime.backend_info(backend).version}"}
+    return _saved(Converted, case.path(name), case), _facts() | facts
+
+
+def ours_from_cpp(case, name):
+    folder = case.path(name.removesuffix("-cpp"))
+    return {key: FromCpp(folder, batches) for key, batches in case.workloads().items()}, {}
+
+
+def _frozen(network):
+    """The graph and its result's name. Weights are cast here, once, and not for each shape."""
+    function, graph = convert_variables_to_constants_v2_as_graph(network.function())
+    nodes = {node.name: node for node in graph.node}
+    for node in graph.node:
+        node.device = ""
+        if node.op != "Cast" or node.attr["DstT"].type != tf.float16:
+            continue
+        source = nodes.get(node.input[0])
+        while source and source.op == "Identity":
+            source = nodes.get(source.input[0])
+        if source and source.op == "Const":
+            value = tf.make_ndarray(source.attr["value"].tensor).astype("float16")
+            node.CopyFrom(type(node)(name=node.name, op="Const"))
+            node.attr["dtype"].type = tf.float16.as_datatype_enum
+            node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value))
+    (output,) = function.outputs
+    return extract_sub_graph(graph, [output.op.name]), output.name
+
+
+def _saved(kind, folder, case):
+    model = tf.saved_model.load(str(folder))
+    function = model.signatures["serving_default"]
+    return {key: kind(function, batches, model) for key, batches in case.workloads().items()}
+
+
+def _limit_memory():
+    limit = tf.config.LogicalDeviceConfiguration(_MOST_MEGABYTES)
+    for gpu in tf.config.list_physical_devices("GPU"):
+        tf.config.set_logical_device_configuration(gpu, [limit])
+
+
+def _facts():
+    gpus = tf.config.list_physical_devices("GPU")
+    device = tf.config.experimental.get_device_details(gpus[0])["device_name"] if gpus else "CPU"
+    return {"device": device, "python": platform.python_version(), "tensorflow": tf.__version__}
+
+
+def _counts():
+    import tftrt_ext
+
+    rows, names = tftrt_ext.stats(), ("engine_runs", "fallback_runs", "engines_built")
+    return Counter({name: sum(getattr(row, name) for row in rows) for name in names})
+
+
+def _missed(counts):
+    runs, fallbacks, built = counts["engine_runs"], counts["fallback_runs"], counts["engines_built"]
+    if fallbacks or not runs:
+        return f"fell back {fallbacks} times, and ran on an engine {runs} times"
+    return f"had to build {built} engines at run time" if built else None

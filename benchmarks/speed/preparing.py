@@ -1,0 +1,184 @@
+"""Export, convert, compile and load all contenders side by side, each as soon as it can start.
+
+A model or a conversion that the work folder already holds is used again.
+"""
+
+import asyncio
+import dataclasses
+import json
+import os
+import shlex
+import sys
+
+import numpy as np
+
+from benchmarks.speed.processes import Failure, Process, elapsed, say
+
+_TORCH_TWINS = {
+    **{f"{by}_{kind}": f"hf_{kind}" for by in ("hf", "hub") for kind in ("bert", "gpt2", "vit")},
+    "resnet50": "resnet50",
+}
+_GRACE = 75
+"""Seconds after the deadline, in which saved models may still load."""
+_OURS_ALONE = ("LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME")
+_BULKY = ("activations", "inputs", "outputs", "ops")
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    process: Process
+    answers: dict
+    streams: dict
+    """The number of requests in each workload."""
+    facts: dict
+    ready_seconds: int
+
+
+class Preparation:
+    def __init__(self, options):
+        self._options, self._tasks, self._processes = options, {}, []
+        self._converting = asyncio.Semaphore(options.jobs or sys.maxsize)
+        self._conversions = {}
+
+    async def contenders(self, cases):
+        """For each case, by name: a `Contender`, or why there is none."""
+        self._conversions = {
+            (case, precision): asyncio.ensure_future(self._convert(case, precision))
+            for case in cases
+            for precision in self._precisions(case)
+        }
+        return await asyncio.gather(*map(self._contenders, cases))
+
+    async def close(self):
+        await asyncio.gather(*(process.stop() for process in self._processes))
+
+    def _precisions(self, case):
+        return ["fp16", *(p for p in ("fp32", "int8") if case.name in getattr(self._options, p))]
+
+    async def _contenders(self, case):
+        options, jobs = self._options, {}
+        jobs["original"] = self._load(case, "original", "original", self._exported(case))
+        jobs["xla"] = self._worker(case, "xla", "in_tensorflow:xla")
+        if options.torch_python and case.name in _TORCH_TWINS:
+            twin = dataclasses.replace(case, name=_TORCH_TWINS[case.name])
+            jobs["torch"] = self._once(self._torch, twin)
+        if case.name in options.ceiling:
+            jobs["ceiling"] = self._ceiling(case)
+        for precision in self._precisions(case):
+            name = f"ours-{precision}"
+            jobs[name] = self._load(case, name, "ours", self._conversions[case, precision])
+        if case.name in options.cpp:
+            name = "ours-fp16-cpp"
+            jobs[name] = self._load(case, name, "ours_from_cpp", self._conversions[case, "fp16"])
+
+        async def outcome(name):
+            try:
+                return await jobs[name]
+            except Failure as failure:
+                say(f"{case.name} {name}: {failure}")
+                return str(failure)
+
+        return dict(zip(jobs, await asyncio.gather(*map(outcome, jobs)), strict=True))
+
+    async def _load(self, case, name, function, written):
+        """Loading is quick, so it waits until the conversions have given back their memory."""
+        await written
+        await asyncio.wait(self._conversions.values())
+        return await self._worker(case, name, f"in_tensorflow:{function}", grace=_GRACE)
+
+    async def _ceiling(self, case):
+        await self._exported(case)
+        return await self._worker(case, "ceiling", "ceiling:by_hand")
+
+    async def _torch(self, case):
+        # TensorFlow's CUDA libraries and packages would shadow PyTorch's.
+        environment = {k: v for k, v in os.environ.items() if k not in _OURS_ALONE}
+        environment["TORCHINDUCTOR_COMPILE_THREADS"] = "4"
+        python = shlex.split(self._options.torch_python)
+        return await self._worker(case, "torch", "in_torch:compiled", python, environment)
+
+    def _exported(self, case):
+        return self._once(self._export, dataclasses.replace(case, name=case.model))
+
+    async def _export(self, case):
+        if not case.source.exists():
+            await (await self._worker(case, "export", "in_tensorflow:export")).process.stop()
+
+    async def _convert(self, case, precision):
+        folder, record = case.path(f"ours-{precision}"), case.path(f"ours-{precision}.json")
+        if record.exists():
+            return
+        async with self._converting:  # Taken first, so that cases start in their order.
+            await self._exported(case)
+            data = await self._once(asyncio.to_thread, _write_sample, case)
+            flags = ["--precision", precision] * (precision != "fp16") + self._options.flags
+            command = [sys.executable, "-m", "tftrt_ext_cli", "convert", case.source, folder]
+            command += ["--data", data, "--no-measure", "--force", *flags]
+            environment = _environment() | {
+                "TFTRT_EXT_BUILD_JOBS": str(self._options.build_jobs),
+                "TF_CUDNN_WORKSPACE_LIMIT_IN_MB": "256",  # The original only shows its shapes here.
+            }
+            start, log = elapsed(), case.path(f"convert-{precision}.log")
+            await (await self._start(command, environment, log)).finish(self._left())
+        seconds = round(elapsed() - start)
+        say(f"{case.name} ours-{precision}: converted in {seconds} s")
+        facts = {"flags": flags, "build_jobs": self._options.build_jobs, "seconds": seconds}
+        record.write_text(json.dumps(facts | _reported(folder)))
+
+    async def _worker(self, case, name, function, python=None, environment=None, grace=0):
+        start = elapsed()
+        command = [
+            *(python or [sys.executable]),
+            "-m",
+            "benchmarks.speed.worker",
+            function,
+            name,
+            case.encode(),
+        ]
+        process = await self._start(
+            command, environment or _environment(), case.path(f"{name}.log")
+        )
+        ready = await process.read(self._left(grace))
+        seconds = round(elapsed() - start)
+        say(f"{case.name} {name}: ready in {seconds} s")
+        with np.load(case.path(f"{name}.npz")) as answers:
+            return Contender(process, dict(answers), **ready, ready_seconds=seconds)
+
+    async def _start(self, command, environment, log):
+        self._processes.append(process := await Process.start(command, environment, log))
+        return process
+
+    def _once(self, function, *arguments):
+        """One task for all who ask."""
+        if (key := (function, *arguments)) not in self._tasks:
+            self._tasks[key] = asyncio.ensure_future(function(*arguments))
+        return self._tasks[key]
+
+    def _left(self, grace=0):
+        deadline = self._options.deadline
+        return None if deadline is None else max(deadline + grace - elapsed(), 0.01)
+
+
+def conversion(case, name):
+    """What the conversion behind a contender took and built, or None."""
+    record = case.path(f"{name}.json")
+    return json.loads(record.read_text()) if record.exists() else None
+
+
+def _environment():
+    return {"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ, "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+
+
+def _write_sample(case):
+    folder = case.path("data")
+    folder.mkdir(exist_ok=True)
+    for index, batch in enumerate(case.sample()):
+        # As a stack of one batch, which --batch-size does not cut.
+        np.savez(folder / f"{index:02d}.npz", **{k: array[None] for k, array in batch.items()})
+    return folder
+
+
+def _reported(folder):
+    report = json.loads((folder / "assets.extra" / "tftrt_report.json").read_text())
+    engines = [{k: v for k, v in e.items() if k not in _BULKY} for e in report["engines"]]
+    return {"nodes": report["nodes"], "engines": engines}

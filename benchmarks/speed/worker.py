@@ -1,0 +1,92 @@
+"""One contender of one case, in a process of its own.
+
+    python -m benchmarks.speed.worker MODULE:FUNCTION NAME CASE
+
+FUNCTION takes the case and the name, and gives a runner for each workload and facts to record.
+The worker warms the runners, saves their answers, and prints the facts. Then each line of its
+input names a runner's method, and gets one line back. All lines are JSON.
+
+It needs only NumPy, since PyTorch's interpreter runs it too.
+"""
+
+import ctypes
+import gc
+import importlib
+import json
+import os
+import sys
+import time
+
+import numpy as np
+
+from benchmarks.speed import kernels
+from benchmarks.speed.cases import Case
+
+_WARM_UP = 5
+
+
+class Runner:
+    """A subclass has `call(request, wait)`, which gives the answer if it waits.
+
+    Requests are taken in turn. Times are milliseconds.
+    """
+
+    expected = None
+    """The right answers, where the weights are not the original's."""
+
+    def __init__(self, requests):
+        self.requests = requests
+
+    def answers(self):
+        return [self.call(request, True) for request in self.requests]
+
+    def waited(self, calls):
+        return [self._time([request]) for request in self._next(calls)]
+
+    def queued(self, calls):
+        return self._time(self._next(calls)) / calls
+
+    def kernels(self, calls):
+        return kernels.profile(self, calls)
+
+    def problem(self):
+        return None
+
+    def _next(self, calls):
+        return [self.requests[index % len(self.requests)] for index in range(calls)]
+
+    def _time(self, requests):
+        *earlier, last = requests
+        start = time.perf_counter()
+        for request in earlier:
+            self.call(request, False)
+        self.call(last, True)
+        return (time.perf_counter() - start) * 1000
+
+
+def main(maker, name, encoded):
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # Libraries print.
+    case = Case(*json.loads(encoded))
+    module, function = maker.split(":")
+    make = getattr(importlib.import_module(f"benchmarks.speed.{module}"), function)
+    runners, facts = make(case, name)
+    arrays = {}
+    for workload, runner in runners.items():
+        # The answers come last, from the CUDA graph where a contender records one.
+        runner.waited(_WARM_UP + 2 * len(runner.requests))
+        arrays[workload] = np.concatenate(runner.answers())
+        if runner.expected is not None:
+            arrays[f"{workload} expected"] = np.concatenate(runner.expected)
+    np.savez(case.path(f"{name}.npz"), **arrays)
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # Others are still building, and need the memory.
+    streams = {workload: len(runner.requests) for workload, runner in runners.items()}
+    print(json.dumps({"streams": streams, "facts": facts}), file=replies)
+    for line in sys.stdin:
+        workload, method, *arguments = json.loads(line)
+        print(json.dumps(getattr(runners[workload], method)(*arguments)), file=replies)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
