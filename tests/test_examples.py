@@ -31,9 +31,24 @@ def test_text(capsys):
     assert (counts.engines_built, counts.engine_runs) == (2, 3)
 
 
+def code_of(page):
+    text = (support.ROOT / page).read_text("utf-8")
+    return re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("index", range(1, len(code_of("docs/recipes.md"))))
+def test_each_recipe_answers_from_one_engine_call(index, tmp_path, monkeypatch):
+    blocks = code_of("docs/recipes.md")
+    monkeypatch.chdir(tmp_path)
+    script = tmp_path / "recipe.py"  # A file, since TensorFlow reads a function's source.
+    script.write_text(blocks[0] + blocks[index])
+    with support.counting() as counts:
+        runpy.run_path(str(script))
+    assert (counts.engine_runs, counts.fallback_runs) == (1, 0)
+
+
 def test_the_readme(tmp_path, monkeypatch):
-    text = (support.ROOT / "README.md").read_text("utf-8")
-    blocks = re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    blocks = code_of("README.md")
     assert blocks
     nets.save_convnet(tmp_path / "model")
     monkeypatch.chdir(tmp_path)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from tests.calibration.nets import Net, batches, calibrate, relative_error, run
+from tests.test_examples import code_of
 from tftrt_ext.calibration import steps
 from tftrt_ext.precision.editing import Editor, constant
 
@@ -26,6 +27,14 @@ def test_every_pass_leaves_out_the_batches_of_the_budget(monkeypatch):
     assert result.held_out and result.batches == 2
     for seen in passes:
         np.testing.assert_array_equal(seen, [DATA[i] for i in (0, 2, 3, 4, 6, 7)])
+
+
+def test_the_guides_example(monkeypatch):
+    names = {"Calibration": steps.Calibration}
+    exec(next(code for code in code_of("CONTRIBUTING.md") if "spare_the_head" in code), names)
+    monkeypatch.setattr(steps, "STEPS", [*steps.STEPS, names["spare_the_head"]])
+    (layer,) = calibrate(dense(), DATA).records.layers
+    assert (layer.quantized, layer.reason) == (False, "it is the last layer")
 
 
 def test_changed_weights_reach_the_quantized_forms_alone(monkeypatch):
