@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import fcntl
 import os
+import re
 import shutil
-import tempfile
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from google.protobuf import message
@@ -44,33 +46,73 @@ def atomic_folder(destination: Path) -> Iterator[Path]:
     """An empty folder that takes the destination's place, in one step, if the block succeeds."""
     destination = destination.resolve()
     new_parents = [parent for parent in destination.parents if not parent.exists()]
-    try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        # The leading dot keeps a server that polls for numbered versions from seeing it.
-        scratch = Path(tempfile.mkdtemp(prefix=f".{destination.name}.", dir=destination.parent))
-    except OSError as error:
-        raise InputError(f"Cannot write to {destination.parent}: {error.strerror}.") from None
-    try:
-        folder = scratch / "new"
-        folder.mkdir()
-        yield folder
-        for path in (*folder.rglob("*"), folder):
-            _flush(path)
-        if not destination.exists():
-            folder.rename(destination)
-        elif not _exchange(folder, destination):
-            destination.rename(scratch / "old")
+    # The leading dot keeps a server that polls for numbered versions from seeing it. It stands
+    # beside the destination, since a folder with no write bits cannot move to another parent.
+    folder = destination.with_name(f".{destination.name}.tftrt-{uuid.uuid4().hex[:8]}")
+    aside = folder.with_name(f"{folder.name}-old")
+    with contextlib.ExitStack() as stack:
+        try:
             try:
+                destination.parent.mkdir(parents=True, exist_ok=True)
+                _remove_abandoned(destination)
+                folder.mkdir()
+            except OSError as error:
+                raise InputError(
+                    f"Cannot write to {destination.parent}: {error.strerror}."
+                ) from None
+            stack.enter_context(_claim(folder))
+            yield folder
+            for path in (*folder.rglob("*"), folder):
+                _flush(path)
+            if not destination.exists():
                 folder.rename(destination)
-            except BaseException:
-                (scratch / "old").rename(destination)
-                raise
-        _flush(destination.parent)
+            elif not _exchange(folder, destination):
+                destination.rename(aside)
+                try:
+                    folder.rename(destination)
+                except BaseException:
+                    aside.rename(destination)
+                    raise
+                _remove(aside)
+            _flush(destination.parent)
+        finally:
+            _remove(folder)
+            with contextlib.suppress(OSError):  # They are empty only after a failure.
+                for parent in new_parents:
+                    parent.rmdir()
+
+
+@contextlib.contextmanager
+def _claim(folder: Path) -> Iterator[bool]:
+    """Whether this process got the folder's lock, which goes when the process does."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            claimed = True
+        except OSError:
+            claimed = False
+        yield claimed
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-        with contextlib.suppress(OSError):  # They are empty only after a failure.
-            for parent in new_parents:
-                parent.rmdir()
+        os.close(descriptor)
+
+
+def _remove_abandoned(destination: Path) -> None:
+    """What killed writers left. A model that was set aside stays until another has its place."""
+    ending = "(-old)?" if destination.exists() else ""
+    pattern = rf"\.{re.escape(destination.name)}\.tftrt-[0-9a-f]{{8}}{ending}"
+    for path in destination.parent.iterdir():
+        if re.fullmatch(pattern, path.name) and not path.is_symlink():
+            with contextlib.suppress(OSError), _claim(path) as is_abandoned:
+                if is_abandoned:
+                    _remove(path)
+
+
+def _remove(folder: Path) -> None:
+    for directory, _, _ in os.walk(folder):
+        with contextlib.suppress(OSError):
+            os.chmod(directory, 0o700)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _flush(path: Path) -> None:
@@ -90,18 +132,29 @@ def _exchange(first: Path, second: Path) -> bool:
 
 def carry_files(source: Source, folder: Path, *, link: bool = False) -> None:
     """Everything of the source but its graph: copied, or for a temporary model linked."""
-    replaced = {*locate.PROTO_FILES, FINGERPRINT, *(f"assets/{n}" for n in source.stale_assets)}
-    for directory, _, files in os.walk(source.folder, followlinks=True):
-        relative = Path(directory).relative_to(source.folder)
+    copy_model(source.folder, folder, source.stale_assets, link=link)
+
+
+def copy_model(
+    model: Path, folder: Path, stale_assets: Iterable[str], *, link: bool = False
+) -> None:
+    """All but the graph and those assets. The copies are writable, whatever the originals are."""
+    replaced = {*locate.PROTO_FILES, FINGERPRINT, *(f"assets/{name}" for name in stale_assets)}
+    for directory, _, files in os.walk(model, followlinks=True, onerror=_unreadable):
+        relative = Path(directory).relative_to(model)
         (folder / relative).mkdir(exist_ok=True)
         for name in (relative / file for file in files):
             if name.as_posix() in replaced:
                 continue
             if link:
-                (folder / name).symlink_to(source.folder / name)
+                (folder / name).symlink_to(model / name)
             else:
-                shutil.copyfile(source.folder / name, folder / name)
+                shutil.copyfile(model / name, folder / name)
     (folder / "assets").mkdir(exist_ok=True)
+
+
+def _unreadable(error: OSError) -> None:
+    raise InputError(f"Cannot read {error.filename}, a part of the model: {error.strerror}.")
 
 
 def write_graph(proto: SavedModel, folder: Path) -> None:

@@ -59,9 +59,8 @@ def rebuild(
             f"{model} has no profiles to build plans for. Convert it with data or shapes."
         )
     proto = locate.read_proto(model)
-    replaced = (*locate.PROTO_FILES, output.FINGERPRINT, *(stored.path.name for stored in bundles))
     with output.atomic_folder(model) as folder:
-        shutil.copytree(model, folder, ignore=lambda *_: replaced, dirs_exist_ok=True)
+        output.copy_model(model, folder, [stored.path.name for stored in bundles])
         for old in bundles:
             level = {} if optimization_level is None else {"optimization_level": optimization_level}
             segments = [
@@ -73,12 +72,16 @@ def rebuild(
                 raise InputError(f"{model} is unchanged, since {errors[0]}")
             new = writing.write_bundle(segments, folder)
             assert new is not None
+            shutil.copymode(old.path, new.path)
             keys = {old.keys[name]: key for name, key in new.keys.items()}
             _rename(proto, {old.digest: new.digest, old.path.name: new.path.name, **keys})
         output.write_graph(proto, folder)
         # What was measured, was measured on the old plans.
         described = stored_report(folder) | {"accuracy": None, "speed": None}
         report.write(described, folder)
+        for path in (*folder.rglob("*"), folder):
+            if (original := model / path.relative_to(folder)).exists():
+                shutil.copymode(original, path)
     return described
 
 
