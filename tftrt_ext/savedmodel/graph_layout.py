@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import Message
 
 from tftrt_ext.core.graph import Ref
 from tftrt_ext.savedmodel import attrs, entry, protos, xla
@@ -19,10 +20,8 @@ from tftrt_ext.savedmodel.folding import is_numeric
 from tftrt_ext.savedmodel.inline import inline
 from tftrt_ext.savedmodel.library import Library
 from tftrt_ext.savedmodel.source import Source
-from tftrt_ext.savedmodel.tf_internals import MetaGraphDef, TensorInfo
+from tftrt_ext.savedmodel.tf_internals import MetaGraphDef, TensorInfo, collection_type
 from tftrt_ext.savedmodel.writes import Writes
-
-_VARIABLE_COLLECTIONS = ("variables", "local_variables", "trainable_variables", "model_variables")
 
 
 class GraphLayout:
@@ -167,11 +166,12 @@ class GraphLayout:
         graph = self._graph
         named = set(entry.init_ops(graph))
         for name, collection in graph.collection_def.items():
-            if name in _VARIABLE_COLLECTIONS:
-                for variable in entry.variable_defs(graph, name):
-                    named |= {variable.snapshot_name, variable.initial_value_name}
-            elif collection.HasField("bytes_list"):
-                return set()  # Some proto of TensorFlow's, which may name any node.
+            # The loader looks up the nodes that variables, loops and the like name.
+            kind = collection_type(name)
+            for item in collection.bytes_list.value:
+                named.update(
+                    _texts(kind.FromString(item) if kind else item.decode(errors="ignore"))
+                )
             named.update(collection.node_list.value)
 
         copied: set[str] = set()
@@ -180,7 +180,7 @@ class GraphLayout:
             named.update(ref.node for ref in (feeds if key in keys else (*feeds, *fetches)))
             if key in keys:
                 copied |= self._between(feeds, (ref.node for ref in fetches if ref not in feeds))
-        roots = {protos.graph_ref(name).node for name in named} & self._ops.keys()
+        roots = {name.partition(":")[0] for name in named} & self._ops.keys()
         roots |= self._ops.keys() - copied
 
         def sources(name: str) -> list[str]:
@@ -191,6 +191,17 @@ class GraphLayout:
             ]
 
         return copied - closure(roots, sources)
+
+
+def _texts(item: object) -> list[str]:
+    """Every string in a proto, at any depth."""
+    if isinstance(item, str):
+        return [item]
+    if isinstance(item, Message):
+        item = [value for _, value in item.ListFields()]
+    elif isinstance(item, Mapping):
+        item = [*item, *item.values()]
+    return [text for part in item for text in _texts(part)] if isinstance(item, Iterable) else []
 
 
 def _leaves(infos: Mapping[str, TensorInfo]) -> list[tuple[Any, str]]:

@@ -17,6 +17,7 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework.kernels import get_registered_kernels_for_op as registered_kernels
 from tensorflow.python.framework.op_def_registry import get as registered_op
+from tensorflow.python.framework.ops import get_collection_proto_type as collection_type
 from tensorflow.python.saved_model.pywrap_saved_model.fingerprinting import (
     CreateFingerprintDef as fingerprint,
 )
@@ -38,6 +39,7 @@ __all__ = [
     "TensorProto",
     "TrackableObjectGraph",
     "VariableDef",
+    "collection_type",
     "fingerprint",
     "register_function",
     "registered_kernels",
