@@ -177,3 +177,19 @@ def test_warm_up_records(tmp_path):
     (tmp_path / "a.tfrecord").write_bytes((tmp_path / warmup.FILE).read_bytes()[:-9])
     with pytest.raises(InputError, match=r"a\.tfrecord is truncated"):
         values(tmp_path / "a.tfrecord")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sample_format", "cause"),
+    [("f4", 3, "32-bit floats"), ("i4", 2, "32-bit signed"), ("u2", 2, "16-bit signed")],
+)
+def test_a_tiff_with_no_known_white_is_refused(tmp_path, dtype, sample_format, cause):
+    ramp = np.array([[0, 80, 160, 240]])
+    Image.fromarray(ramp.astype(dtype)).save(tmp_path / "a.tif", tiffinfo={339: sample_format})
+    with pytest.raises(InputError, match=rf"a\.tif holds {cause}"):
+        read(tmp_path, PIXELS, image_scale="0..255")
+    Image.fromarray(np.uint16(ramp * 257)).save(tmp_path / "a.tif")
+    assert (
+        np.array(values(tmp_path, PIXELS, image_scale="0..255"))[0, 0, ..., 0].tolist()
+        == ramp.tolist()
+    )

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, TiffImagePlugin
 
 from tftrt_ext.core.graph import TensorSpec
 from tftrt_ext.errors import InputError
@@ -80,10 +80,13 @@ class _Decoder:
     def __call__(self, file: Path) -> np.ndarray:
         try:
             with Image.open(file) as opened:
+                _check_samples(opened, file)
                 image = ImageOps.exif_transpose(opened)
                 if image.mode.startswith("I"):  # 16 bits, which convert() would clip.
                     image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
                 image = image.convert("RGBA").convert(self._mode)
+        except InputError:
+            raise
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
             raise InputError(f"{file} cannot be decoded ({error}). Remove or replace it.") from None
         height, width = self._size
@@ -93,6 +96,19 @@ class _Decoder:
         pixels = self._scale(np.atleast_3d(np.asarray(image)).astype(np.float64))
         pixels = pixels.astype(np.float32 if "float" in self._dtype else np.int64)
         return pixels.transpose(2, 0, 1) if self._channels_first else pixels
+
+
+def _check_samples(image: Image.Image, file: Path) -> None:
+    """Only unsigned samples of up to 8 bits, or of 16, say which value is white."""
+    tags = getattr(image, "tag_v2", {}) if image.format == "TIFF" else {}
+    bits = int(np.max(tags.get(TiffImagePlugin.BITSPERSAMPLE, 32 if image.mode == "F" else 8)))
+    is_signed = 2 in np.ravel(tags.get(TiffImagePlugin.SAMPLEFORMAT, 1))
+    if is_signed or image.mode == "F" or bits not in (*range(9), 16):
+        kind = "floats" if image.mode == "F" else "signed integers" if is_signed else "integers"
+        raise InputError(
+            f"{file} holds {bits}-bit {kind}, so its black and white are unknown. "
+            "Save the values that the model expects as .npy."
+        )
 
 
 def _parse_size(text: str) -> tuple[int, int]:
