@@ -77,6 +77,8 @@ class _Session(onnxruntime.InferenceSession):
                 "ClipQuantRewrite",
                 # It turns (1 / x) y into y / x, which is wrong for integers.
                 "DivMulFusion",
+                # It moves a Resize across a Transpose, to axes that its kernel then refuses.
+                "TransposeOptimizer_CPUExecutionProvider",
             ],
         )
 
