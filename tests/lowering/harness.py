@@ -125,14 +125,14 @@ def reasons(function, *specs):
 class Direct:
     """A whole function, lowered and run by ONNX Runtime with no SavedModel in between."""
 
-    def __init__(self, function, *specs):
+    def __init__(self, function, *specs, **options):
         self.graph = graph = trace(function, *specs)
         skipped = ("_Arg", "NoOp")
         names = [
             n.name for n in graph.nodes.values() if n.op not in skipped and not graph.is_constant(n)
         ]
         self._results = tuple(dict.fromkeys(graph.results))
-        self.lowered = lowering.lower(graph, Region(tuple(names), (), self._results))
+        self.lowered = lowering.lower(graph, Region(tuple(names), (), self._results), **options)
         self.ops = [node.op_type for node in self.lowered.model.graph]
         self.counts = collections.Counter(self.ops)
 

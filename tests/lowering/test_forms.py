@@ -17,10 +17,10 @@ GELU = ["Div", "Erf", "Add", "Mul", "Mul"]
 ONE_CONV = ["Transpose", "Conv", "Transpose"]
 
 
-def lowered(name):
+def lowered(name, **options):
     case = CASES[name]
     case.expected(BUILT[0])
-    return Direct(case.function, *(x.spec() for x in case.inputs))
+    return Direct(case.function, *(x.spec() for x in case.inputs), **options)
 
 
 def whole(name):
@@ -79,7 +79,9 @@ def test_a_convolution_that_is_read_twice_is_computed_once():
 
 def test_quantized_weights_feed_their_convolution_directly():
     (conv,) = (
-        n for n in lowered("FakeQuant of weights").lowered.model.graph if n.op_type == "Conv"
+        n
+        for n in lowered("FakeQuant of weights", eight_bits=True).lowered.model.graph
+        if n.op_type == "Conv"
     )
     quantize = conv.inputs[1].producer().inputs[0].producer()
     assert quantize.op_type == "QuantizeLinear" and quantize.inputs[0].is_initializer()

@@ -12,6 +12,7 @@ from tests.lowering.table import FAMILIES
 from tftrt_ext import bundle, runtime
 from tftrt_ext.core.profiles import Profile
 from tftrt_ext.lowering.registry import RULES
+from tftrt_ext.partition import planning
 
 APART = {
     # TensorRT 8.6 builds these, but refuses them in one graph with all the others of their group.
@@ -64,6 +65,19 @@ def test_tensorrt_rtx_builds_a_plan(suite, tmp_path):
 @pytest.mark.parametrize("group", GROUPS)
 def test_tensorrt_gives_tensorflows_answers(group, tmp_path):
     found = failures(GROUPS[group], tmp_path, "tensorrt")
+    assert not found, "\n".join(found)
+
+
+@pytest.mark.parametrize(
+    "backend", ["onnxruntime", pytest.param("tensorrt", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("group", ["clips", "quantization-0"])
+def test_grids_that_become_pairs_give_tensorflows_answers(group, backend, tmp_path, monkeypatch):
+    """As in INT8, but with the other ops in FP32."""
+    monkeypatch.setattr(planning, "_EIGHT_BITS", ("FP32",))
+    if backend == "onnxruntime":
+        monkeypatch.setenv("TFTRT_EXT_BACKEND", backend)
+    found = failures(GROUPS[group], tmp_path, backend)
     assert not found, "\n".join(found)
 
 

@@ -24,7 +24,9 @@ from tftrt_ext.lowering.value import INTEGERS, Unsupported, Value
 class Builder:
     """What a rule builds with. `op` and `constant` are public; the rest serves our own rules."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, eight_bits: bool = False) -> None:
+        self.eight_bits = eight_bits
+        """Whether the user asked for INT8 or FP8."""
         self.shapes = Sizes(self)
         self.node: Node | None = None
         """The TensorFlow node that is being lowered."""
@@ -32,6 +34,8 @@ class Builder:
         """For each output of that node, whether anything reads it."""
         self.hints: dict[Value, Any] = {}
         """What a value means, where its ops no longer show it."""
+        self.exact: set[Value] = set()
+        """Values that must stay in FP32, with what leads to them and follows from them."""
         self.required: dict[tuple[Dim, Relation, Dim], str] = {}
         """What must hold of a request's sizes, and the first node that needs it."""
         self._values: dict[Any, Value] = {}

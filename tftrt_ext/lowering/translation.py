@@ -9,7 +9,7 @@ import onnx_ir as ir
 from tftrt_ext.core.conditions import Conditions
 from tftrt_ext.core.graph import Graph, Ref, Region
 from tftrt_ext.core.segments import Binding
-from tftrt_ext.lowering import emit, onnx_ops, peephole
+from tftrt_ext.lowering import emit, exactness, onnx_ops, peephole
 from tftrt_ext.lowering.requirements import Checkable
 from tftrt_ext.lowering.value import Value
 from tftrt_ext.lowering.walk import Walk
@@ -39,9 +39,9 @@ def refusals(graph: Graph) -> dict[str, str]:
     return Walk(graph, names).reasons
 
 
-def lower(graph: Graph, region: Region) -> Lowered:
+def lower(graph: Graph, region: Region, *, eight_bits: bool = False) -> Lowered:
     """The region as an ONNX model, or `Refused`."""
-    walk = Walk(graph, region.nodes)
+    walk = Walk(graph, region.nodes, eight_bits=eight_bits)
     if walk.reasons:
         raise Refused(walk.reasons)
     outputs: dict[Value, str] = {}
@@ -49,6 +49,7 @@ def lower(graph: Graph, region: Region) -> Lowered:
         outputs[_output(walk, ref, outputs)] = str(ref)
     peephole.fold(list(outputs))
     values = peephole.ancestors(list(outputs))
+    exactness.mark(values, walk.builder.exact)
     checkable = Checkable(walk.builder.required)
     needed = {*values, *checkable.measured, *checkable.read}
     deciding = emit.shape_deciding(values) | checkable.read

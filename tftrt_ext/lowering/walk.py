@@ -18,9 +18,9 @@ class Walk:
     TensorRT has uint8 only at an engine's boundary, so a uint8 tensor is held as float32.
     """
 
-    def __init__(self, graph: Graph, names: Iterable[str]) -> None:
+    def __init__(self, graph: Graph, names: Iterable[str], *, eight_bits: bool = False) -> None:
         self.graph = graph
-        self.builder = Builder()
+        self.builder = Builder(eight_bits=eight_bits)
         self.inputs: dict[Ref, Value] = {}
         self.reasons: dict[str, str] = {}
         self.narrowing = Narrowing(graph)

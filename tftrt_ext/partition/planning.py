@@ -25,6 +25,7 @@ from tftrt_ext.savedmodel.splice import Placement, constants_of, fallback_weight
 
 Ranks = Mapping[str, Mapping[str, int]]
 """By signature and input name."""
+_EIGHT_BITS = ("INT8", "FP8")
 
 
 @dataclass(frozen=True)
@@ -239,7 +240,9 @@ class _Planner:
         if content not in self._lowered:
             if not region.outputs:
                 raise lowering.Refused(dict.fromkeys(region.nodes, "nothing reads its segment"))
-            lowered = lowering.lower(graph, region)
+            lowered = lowering.lower(
+                graph, region, eight_bits=self._policy.precision in _EIGHT_BITS
+            )
             if not lowered.inputs:
                 raise lowering.Refused(dict.fromkeys(region.nodes, "its segment reads no input"))
             segment = Segment(

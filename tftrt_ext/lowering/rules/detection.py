@@ -93,6 +93,5 @@ def combined_suppression(
     detections = arrays.reduce("ReduceSum", arrays.cast(valid, "int32"), [1, 2])
     results = box, layout.squeeze(best, [2]), layout.squeeze(label, [2]), detections
     # Less precision would make ties of scores, and overflow the areas of boxes in pixels.
-    for value in ancestors(results):
-        value.float32_only |= value.node is graph.node
+    graph.exact.update(value for value in ancestors(results) if value.node is graph.node)
     return results

@@ -1,7 +1,8 @@
 """The ops of quantization-aware training.
 
-A symmetric 8-bit grid becomes QuantizeLinear and DequantizeLinear, which TensorRT runs in INT8.
-Any other stays arithmetic, and its result carries the range as "amax" for calibration to use.
+Where 8 bits were asked for, a symmetric 8-bit grid becomes QuantizeLinear and DequantizeLinear,
+which TensorRT runs in INT8. They round ties differently from TensorFlow, and chained grids make
+many. All else stays arithmetic, and its result carries the range as "amax" for calibration to use.
 """
 
 from __future__ import annotations
@@ -57,6 +58,10 @@ def _floor(x: Value) -> Value:
     return x.graph.op("Floor", x) if x.const is None else x.graph.constant(np.floor(x.const))
 
 
+def _round(x: Value) -> Value:
+    return x.graph.op("Round", x) if x.const is None else x.graph.constant(np.rint(x.const))
+
+
 def _fake_quant(x: Value, low: np.ndarray, high: np.ndarray, bits: int, narrow: bool) -> Value:
     axis, first, last = x.rank - 1, np.float32(narrow), np.float32(2**bits - 1)
     if not low.ndim and low == high == 0:
@@ -68,7 +73,7 @@ def _fake_quant(x: Value, low: np.ndarray, high: np.ndarray, bits: int, narrow: 
     zero = np.floor(np.clip(first - low / step, first, last) + _HALF)
     inverse = (last - first) / (high - low)
     low, high = (first - zero) * step, (last - zero) * step
-    if bits == 8 and (zero == 128).all():
+    if x.graph.eight_bits and bits == 8 and (zero == 128).all():
         if x.const is not None:
             x = _on_grid(x, low, high, step, inverse)
         return _int8(x, step, axis, narrow)
@@ -81,7 +86,15 @@ def _on_grid(
     axis = x.rank - 1
     zero = _along(x, np.floor(-low * inverse + _HALF), axis)
     shifted = _clip(x, low, high, axis) - _along(x, low, axis)
-    return _floor(shifted * _along(x, inverse, axis) - zero + 0.5) * _along(x, step, axis)
+    # This one of TensorFlow's three kernels divides, which decides some ties the other way.
+    if x.graph.node and x.graph.node.op == "FakeQuantWithMinMaxVars":
+        known = shifted.const
+        scaled = (
+            shifted / _along(x, step, axis) if known is None else x.graph.constant(known / step)
+        )
+    else:
+        scaled = shifted * _along(x, inverse, axis)
+    return _floor(scaled - zero + 0.5) * _along(x, step, axis)
 
 
 @lowers("FakeQuantWithMinMaxArgs", dtypes=_FLOAT32)
@@ -135,11 +148,11 @@ def quantize_and_dequantize(
         step = np.where(from_low < from_high, low / first, high / last)
     if not np.isfinite(inverse).all():
         raise Unsupported("its range is empty")
-    if num_bits == 8 and signed_input and round_mode == "HALF_TO_EVEN":
+    if graph.eight_bits and num_bits == 8 and signed_input and round_mode == "HALF_TO_EVEN":
         return _int8(x, step, axis, narrow_range)
     low, high = first * step, last * step
     scaled = (_clip(x, low, high, axis) if range_given else x) * _along(x, inverse, axis)
-    whole = graph.op("Round", scaled) if round_mode == "HALF_TO_EVEN" else _floor(scaled + 0.5)
+    whole = _round(scaled) if round_mode == "HALF_TO_EVEN" else _floor(scaled + 0.5)
     return _with_range(whole * _along(x, step, axis), low, high)
 
 
