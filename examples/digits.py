@@ -17,6 +17,7 @@ import tftrt_ext
 
 CALIBRATION_SIZES = (12, 16, 20)
 UNSEEN_SIZE = 14
+EPOCHS = 8
 
 
 def resized(images, size):
@@ -36,9 +37,17 @@ def train(images, labels):
         ]
     )
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(keras.optimizers.Adam(5e-3), loss)
-    for size in CALIBRATION_SIZES * 5:
-        model.fit(resized(images, size), labels, verbose=0)
+    # The sizes alternate from batch to batch, so that the model does not favour the last one.
+    batches = [
+        (resized(images[start : start + 32], size), labels[start : start + 32])
+        for start in range(0, len(images), 32)
+        for size in CALIBRATION_SIZES
+    ] * EPOCHS
+    model.compile(
+        keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(5e-3, len(batches))), loss
+    )
+    for batch in batches:
+        model.train_on_batch(*batch)
     return model
 
 
