@@ -18,7 +18,7 @@ _TORCH_TWINS = {
     **{f"{by}_{kind}": f"hf_{kind}" for by in ("hf", "hub") for kind in ("bert", "gpt2", "vit")},
     "resnet50": "resnet50",
 }
-_GRACE = 75
+_GRACE = 120
 """Seconds after the deadline, in which saved models may still load."""
 _OURS_ALONE = ("LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME")
 _BULKY = ("activations", "inputs", "outputs", "ops")
