@@ -157,7 +157,22 @@ def test_live_calibration_reports_a_refused_graph_once(source, monkeypatch):
     assert relative_error(answers[-1], original(source)) < 1e-3
 
 
-def test_live_calibration_outlasts_malformed_requests(tmp_path):
+def test_live_calibration_never_sees_requests_that_break_a_condition(tmp_path, recwarn):
+    source = support.save_function(
+        tmp_path / "model", lambda x: convolve(tf.reshape(x, (2, 8, 8, 16)), 1), SPEC
+    )
+    converted = convert(source, DATA[:1], precision_mode="INT8", live_calibration_requests=1)
+    model = tf.saved_model.load(str(converted))
+    with counting() as counts, pytest.raises(tf.errors.InvalidArgumentError):
+        call(model, DATA[-1])
+    assert counts.fallback_reasons == {"unsuited_sizes": 1}
+    assert not any("skips" in str(warning.message) for warning in recwarn)
+    with pytest.raises(tftrt_ext.StateError, match="recorded no request"):
+        tftrt_ext.save_live_calibration(converted, tmp_path / "cache")
+
+
+def test_live_calibration_outlasts_malformed_requests(tmp_path, monkeypatch):
+    monkeypatch.setattr(tftrt_ext.Builder, "require", lambda *_: None)  # As in format version 1.
     source = support.save_function(
         tmp_path / "model", lambda x: convolve(tf.reshape(x, (2, 8, 8, 16)), 0), SPEC
     )
