@@ -155,3 +155,19 @@ def test_a_rejected_request_gets_tensorflows_error_and_no_engine(tmp_path):
         support.call(model, {"x": weights(4), "like": weights(2)})
     assert (counts.engines_built, counts.engine_runs) == (1, 1)
     assert counts.fallback_reasons == {"unsuited_sizes": 1}
+
+
+@pytest.mark.parametrize("backend", ["tensorrt-rtx", pytest.param(None, marks=pytest.mark.gpu)])
+def test_tensorrt_takes_an_input_that_only_a_condition_reads(tmp_path, backend):
+    def function(x, like):
+        return tf.tanh(tf.reshape(x, [size(like), 2]) * 2)
+
+    if backend:
+        pytest.importorskip("tensorrt_rtx")
+    vector, batch = tf.TensorSpec([None]), {"x": weights(4), "like": weights(2)}
+    source = support.save_function(tmp_path / "model", function, vector, vector)
+    converted = support.convert(source, [batch], backend=backend, require_full_conversion=True)
+    (segment,) = support.segments_of(converted)
+    assert [bool(x.uses()) for x in segment.forms["float"].model.graph.inputs].count(False) == 1
+    assert segment.plans[0].target.startswith("tensorrt")
+    support.assert_same_on_engines(source, converted, [batch])
