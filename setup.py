@@ -146,6 +146,7 @@ setup(
         "onnx>=1.18",
         "onnx-ir>=1.2",
         "onnxruntime>=1.23",
+        "onnxscript>=0.7.2",
         "pillow",
         "tqdm",
         "typer",

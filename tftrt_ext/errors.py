@@ -1,5 +1,8 @@
 """The errors that a user can fix. Each message names the cause and the fix."""
 
+import inspect
+import warnings
+
 
 class TftrtError(Exception):
     """Base of every error that this package raises on purpose."""
@@ -15,6 +18,13 @@ class StateError(TftrtError, RuntimeError):
 
 class TftrtWarning(UserWarning):
     """The conversion went on, but gives less than was asked for."""
+
+
+def warn(message: str) -> None:
+    """From the user's line, however deep in the package."""
+    modules = (frame.frame.f_globals.get("__name__", "") for frame in inspect.stack(0))
+    depth = next((i for i, name in enumerate(modules) if name.split(".")[0] != __package__), 0)
+    warnings.warn(message, TftrtWarning, stacklevel=depth + 1)
 
 
 def cause_of(message: str) -> str:

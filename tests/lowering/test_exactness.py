@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 from tests import support
+from tests.calibration.nets import run_in_true_half
 from tests.lowering.cases import weights
 from tests.lowering.harness import Direct
 
@@ -73,3 +74,18 @@ def test_all_that_carries_boxes_is_marked_and_the_network_is_not():
     floats = [node for node in graph if any(y.dtype.is_floating_point() for y in node.outputs)]
     unmarked = [node.op_type for node in floats if "keep_float32" not in node.metadata_props]
     assert unmarked == ["Tanh", "MatMul"]
+
+
+def test_boxes_near_4000_pixels_are_exact_in_true_half(tmp_path):
+    source = support.save_function(tmp_path / "model", detect, ANCHORS)
+    (segment,) = support.segments_of(support.convert(source, [anchors()], precision_mode="FP16"))
+    found = run_in_true_half(segment.forms["strong"].model, anchors())
+    np.testing.assert_array_equal(found, detect(anchors()))
+
+
+@pytest.mark.gpu
+def test_boxes_near_4000_pixels_are_exact_on_tensorrt(tmp_path):
+    source = support.save_function(tmp_path / "model", detect, ANCHORS)
+    converted = support.convert(source, [anchors()], precision_mode="FP16")
+    counts = support.assert_same_on_engines(source, converted, [anchors()], rtol=0, atol=0)
+    assert all(name.startswith("tensorrt") for name in counts.backends)

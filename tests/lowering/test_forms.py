@@ -11,6 +11,7 @@ from benchmarks import models
 from tests.lowering.cases import BUILT, weights
 from tests.lowering.harness import Direct
 from tests.lowering.table import FAMILIES
+from tftrt_ext import precision
 
 CASES = {case.name: case for cases in FAMILIES.values() for case in cases}
 GELU = ["Div", "Erf", "Add", "Mul", "Mul"]
@@ -59,10 +60,37 @@ def test_form(name, ops):
     assert lowered(name).ops == ops
 
 
+def ops_of(direct, form, mode="FP32"):
+    return [node.op_type for node in precision.forms(direct.lowered.model, mode)[form].model.graph]
+
+
 def test_only_a_residual_from_another_input_is_kept_from_fusing():
-    assert lowered("LSTM cell").counts["Sub"] == 1
+    cell = lowered("LSTM cell")
+    assert ops_of(cell, "weak").count("Sub") == 1 and "Sub" not in ops_of(cell, "strong", "FP16")
     for name in ("resnet50", "efficientnet_b0", "convnext_tiny", "vit_b16", "bert_base"):
-        assert "Neg" not in whole(name).ops, name
+        assert "Neg" not in ops_of(whole(name), "weak", "FP16"), name
+
+
+def test_only_the_form_for_tensorrt_8_spells_out_log_softmax():
+    direct = Direct(tf.nn.log_softmax, tf.TensorSpec([None, 8]))
+    assert direct.ops == ["LogSoftmax"]
+    assert ops_of(direct, "weak") == ["ReduceMax", "Sub", "Exp", "ReduceSum", "Log", "Sub"]
+
+
+def test_heads_stay_static_through_arithmetic_on_shapes():
+    def merged_heads(x):
+        batch = tf.shape(x)[0]
+        heads = tf.transpose(tf.reshape(x, [batch, -1, 4, 16]), [0, 2, 1, 3])
+        heads = tf.reshape(heads, [batch * 4, -1, 16])
+        weights = tf.nn.softmax(tf.matmul(heads, heads, transpose_b=True) * 0.25)
+        return tf.reshape(weights @ heads, [batch, 4, -1, 16])
+
+    direct = Direct(merged_heads, tf.TensorSpec([None, None, 64]))
+    assert direct.ops.count("Reshape") == 1 and "Shape" not in direct.ops
+    (softmax,) = (node for node in direct.lowered.model.graph if node.op_type == "Softmax")
+    assert list(map(str, softmax.outputs[0].shape)) == ["size0", "4", "size1", "size1"]
+    x = np.random.default_rng(0).normal(size=(3, 5, 64)).astype("float32")
+    np.testing.assert_allclose(direct(x)[0], merged_heads(x), atol=1e-5)
 
 
 def test_a_bias_folds_into_a_1d_convolution():
@@ -130,10 +158,12 @@ def test_attention_is_matmul_softmax_matmul(name):
 
 
 def test_nothing_but_the_first_mask_stands_between_attentions_products():
-    graph = lowered("attention masked twice").lowered.model.graph
+    graph = precision.forms(lowered("attention masked twice").lowered.model, "FP16")[
+        "strong"
+    ].model.graph
     (softmax,) = (node for node in graph if node.op_type == "Softmax")
     scores = softmax.inputs[0].producer()
-    assert (scores.op_type, scores.inputs[1].producer().op_type) == ("Where", "MatMul")
+    assert (scores.op_type, scores.inputs[0].producer().op_type) == ("Add", "MatMul")
     assert [node.op_type for node in softmax.successors()] == ["MatMul"]
 
 

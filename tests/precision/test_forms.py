@@ -14,7 +14,9 @@ from tests.calibration.nets import Net, batches, calibrate, relative_error, run,
 from tftrt_ext import calibration, precision
 from tftrt_ext.errors import TftrtWarning
 from tftrt_ext.measure.work import multiply_adds
-from tftrt_ext.precision.narrow import narrow
+from tftrt_ext.precision import passes
+from tftrt_ext.precision.job import Job
+from tftrt_ext.precision.targets.narrow import narrow
 
 NETS = {
     "residual": (nets.residual_net, (2, 3, 16, 16)),
@@ -213,7 +215,7 @@ def test_fp16_guards_in_true_half_precision(name):
     original, x, needs_data = HAZARDS[name]
     expected = run(original, "float", x)
     with np.errstate(all="ignore"):
-        unguarded = narrow(original.forms["float"].model, ir.DataType.FLOAT16, ())
+        unguarded = passes.run([narrow], original.forms["float"].model, Job("FP16"))
     try:
         assert not relative_error(nets.run_in_true_half(unguarded, x), expected) < 0.1
     except IndexError:

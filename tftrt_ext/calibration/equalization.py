@@ -16,6 +16,7 @@ import onnx_ir as ir
 from tftrt_ext.calibration.quantization import Quantization
 from tftrt_ext.calibration.state import Calibration
 from tftrt_ext.calibration.statistics import Channels
+from tftrt_ext.precision import passes
 from tftrt_ext.precision.editing import (
     FLOAT,
     Editor,
@@ -75,7 +76,7 @@ def _equalize(q: Quantization) -> None:
             _rescale(editor, chain, factors)
             divided.update({name_of(value): factors for value in chain.values})
     if divided:
-        q.model = editor.finish()
+        q.model = passes.tidy(editor.model)
     for name in divided.keys() & q.channels.keys() & q.ranges.keys():
         q.channels[name] = seen = q.channels[name].divided_by(divided[name])
         q.ranges[name] = min(q.ranges[name], float(seen.peak.max()))

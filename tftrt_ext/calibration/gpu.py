@@ -11,11 +11,11 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tftrt_ext import runtime
+from tftrt_ext import precision, runtime
 from tftrt_ext.calibration.observer import Observer, Probe
 from tftrt_ext.calibration.statistics import BINS, Channels, Histogram
 from tftrt_ext.core.profiles import Profile, Shapes
-from tftrt_ext.core.segments import Binding, EngineOptions, Form, Segment, shapes_of
+from tftrt_ext.core.segments import Binding, EngineOptions, Segment, shapes_of
 from tftrt_ext.export import writing
 from tftrt_ext.precision.editing import name_of
 
@@ -75,7 +75,7 @@ class GpuObserver(Observer):
             segment,
             name=self._name,
             outputs=segment.outputs + outputs,
-            forms={"float": Form(probe.model)},
+            forms=precision.forms(probe.model),
             precision="FP32",
             fallback_weights=(),
             profiles=(_covering(segment, shapes),),

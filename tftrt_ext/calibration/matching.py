@@ -20,7 +20,7 @@ from tftrt_ext.calibration.statistics import Statistics
 from tftrt_ext.core.profiles import Shapes
 from tftrt_ext.core.records import BudgetResult, Origin, parse
 from tftrt_ext.core.segments import Segment
-from tftrt_ext.precision import guards, layers, placement
+from tftrt_ext.precision import layers, placement, watching
 from tftrt_ext.precision.editing import made_by, name_of, op_types, operand
 
 _SAME_VALUES = op_types("Flatten Identity Reshape Squeeze Transpose Unsqueeze")
@@ -153,7 +153,7 @@ def _aliases(model: ir.Model) -> dict[str, list[str]]:
     """For each watched tensor, TensorFlow's names for it and for what it only rearranges."""
     values = ir.convenience.create_value_mapping(model.graph)
     found = {}
-    for name in (*placement.measured_tensors(model), *guards.peak_tensors(model)):
+    for name in (*placement.measured_tensors(model), *watching.tensors(model)):
         chain = [values[name]]
         while node := made_by(chain[-1], *_SAME_VALUES):
             chain.append(operand(node, 0))

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from tftrt_ext.calibration.statistics import Channels, Histogram, Statistics
 from tftrt_ext.core.profiles import Shapes
 from tftrt_ext.core.segments import Segment, feed, shapes_of
-from tftrt_ext.precision import guards, layers, placement
+from tftrt_ext.precision import layers, placement, watching
 from tftrt_ext.precision.editing import FLOAT, Editor, name_of
 from tftrt_ext.runtime.backends import onnx_runtime
 
@@ -32,18 +32,21 @@ class Probe:
     def of(cls, model: ir.Model, *, histograms: bool) -> Probe:
         tensors = tuple(placement.measured_tensors(model)) if histograms else ()
         whole = set(tensors)
-        peaks = tuple(name for name in guards.peak_tensors(model) if name not in whole)
         editor = Editor(model)
+        peaks = {name: editor.values[name] for name in watching.tensors(model) if name not in whole}
+        for name, source in watching.fractions(model).items():
+            ops, x = editor.before(editor.graph[0]), editor.values[source]
+            peaks[name] = ops.Sub(x, ops.Floor(x))
         for name in tensors:
             value = editor.cast(editor.values[name], FLOAT)
             editor.graph.outputs.append(editor.derive("Identity", [value], "seen"))
-        for name in peaks:
-            sizes = editor.derive("Abs", [editor.values[name]], "abs")
+        for value in peaks.values():
+            sizes = editor.derive("Abs", [value], "abs")
             if sizes.shape is None or len(sizes.shape):
                 sizes = editor.derive("ReduceMax", [sizes], "peak", keepdims=0)
                 sizes.shape = ir.Shape(())
             editor.graph.outputs.append(sizes)
-        return cls(editor.model, tensors, peaks, channel_axes(model, whole))
+        return cls(editor.model, tensors, tuple(peaks), channel_axes(model, whole))
 
     def reduce(
         self,

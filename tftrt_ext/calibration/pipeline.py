@@ -11,14 +11,15 @@ from tftrt_ext.calibration import matching, steps
 from tftrt_ext.calibration.quantization import NO_RANGE, Quantization
 from tftrt_ext.calibration.settings import Settings
 from tftrt_ext.calibration.state import Calibration
-from tftrt_ext.calibration.steps import warn
 from tftrt_ext.core.records import BudgetResult, LiveSettings
 from tftrt_ext.core.segments import Segment
 from tftrt_ext.data.sources import Data
-from tftrt_ext.errors import InputError
+from tftrt_ext.errors import InputError, warn
 from tftrt_ext.measure.requests import SeenShapes
 from tftrt_ext.measure.staged import Staged
 from tftrt_ext.precision import layers, placement
+
+_LARGE = 1e4
 
 
 def cached_shapes(segments: Sequence[Segment], settings: Settings) -> SeenShapes | None:
@@ -51,6 +52,8 @@ def apply(
     data: Data | None,
     shapes: SeenShapes,
     settings: Settings,
+    *,
+    made_up: bool = False,
 ) -> list[Segment]:
     """The segments with their forms and records. With no data, `staged` is not touched."""
     if settings.precision == "FP32" or not segments:
@@ -66,7 +69,7 @@ def apply(
     if settings.precision == "FP16":
         steps.observe(calibration)
     if not settings.quantizes:
-        return [_narrow(q) for q in calibration.quantizations]
+        return [_narrow(q, made_up) for q in calibration.quantizations]
     if settings.live_requests and calibration.stored is None:
         live = LiveSettings(settings.precision, settings.range_algorithm, (*settings.keep_float,))
         count = int(settings.live_requests)
@@ -83,9 +86,11 @@ def apply(
     return [q.finish().with_records(budget=calibration.budget) for q in calibration.quantizations]
 
 
-def _narrow(q: Quantization) -> Segment:
-    mode = q.settings.precision
-    forms = precision.forms(q.model, mode, peaks=q.statistics.peaks, keep_float32=q.excluded)
+def _narrow(q: Quantization, made_up: bool) -> Segment:
+    mode, peaks = q.settings.precision, q.statistics.peaks
+    if made_up:  # Such values can show that a tensor gets large, but not that it stays small.
+        peaks = {name: peak for name, peak in peaks.items() if peak > _LARGE}
+    forms = precision.forms(q.model, mode, peaks=peaks, keep_float32=q.excluded)
     return replace(q.segment, forms=forms, precision=mode)
 
 

@@ -19,7 +19,7 @@ from tftrt_ext.core.records import LayerOutcome, Sketch
 from tftrt_ext.core.segments import Form, Segment
 from tftrt_ext.precision import layers, placement
 from tftrt_ext.precision.editing import PRODUCTS, name_of
-from tftrt_ext.precision.quantize import Choice, Smoothing
+from tftrt_ext.precision.job import Choice, Smoothing
 
 NO_RANGE = "its input has no range"
 _NO_LAYER = "it has no constant weights that TensorRT quantizes"

@@ -11,7 +11,7 @@ import numpy as np
 from tftrt_ext.calibration.state import Calibration
 from tftrt_ext.calibration.statistics import Channels
 from tftrt_ext.precision.editing import magnitude, name_of
-from tftrt_ext.precision.quantize import Smoothing
+from tftrt_ext.precision.job import Smoothing
 
 _STRENGTHS = (0.5, 0.75, 1.0)
 _WORTHWHILE_GAIN = 1.5

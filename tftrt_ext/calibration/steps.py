@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import warnings
 
 from tftrt_ext.calibration import algorithms, budget, equalization, gpu, smoothing
 from tftrt_ext.calibration.observer import Observer, Probe
@@ -12,7 +11,7 @@ from tftrt_ext.calibration.quantization import NO_RANGE, Quantization
 from tftrt_ext.calibration.state import Calibration, Step
 from tftrt_ext.core.profiles import Shapes
 from tftrt_ext.data.batches import Batch
-from tftrt_ext.errors import TftrtWarning
+from tftrt_ext.errors import warn
 from tftrt_ext.measure.work import multiply_adds
 from tftrt_ext.precision import layers, placement
 
@@ -99,7 +98,3 @@ def _work(q: Quantization) -> dict[str, int]:
         return multiply_adds(q.segment, max(q.shapes, key=weight)) if q.shapes else {}
     except Exception:  # ONNX Runtime may refuse inputs of zeros. The share then goes unreported.
         return {}
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, TftrtWarning, stacklevel=4)

@@ -70,10 +70,23 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class PlanContents:
+    profile: int
+    float32_share: float | None
+    """Of the weights of its convolutions and matrix products. None where nothing shows it."""
+    read_from: str | None
+    fuses_attention: bool | None
+    """None where there is no attention."""
+
+
+@dataclass(frozen=True)
 class Records:
     """docs/calibration.md describes the fields."""
 
     origin: Origin | None = None
+    meeting_axes: tuple[tuple[tuple[int, ...], ...], ...] = ()
+    """Pairs of (input, axis) that the graph broadcasts against each other, or needs to be equal."""
+    has_independent_rows: bool = False
     live: LiveSettings | None = None
     algorithm: str | None = None
     calibrated_on: str | None = None
@@ -86,6 +99,7 @@ class Records:
     smoothed: tuple[str, ...] = ()
     budget: BudgetResult | None = None
     timing: Timing | None = None
+    plan_contents: tuple[PlanContents, ...] = ()
     build_errors: tuple[str, ...] = ()
 
     def to_json(self) -> str:

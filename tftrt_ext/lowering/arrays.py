@@ -19,6 +19,7 @@ from tftrt_ext.lowering.layout import (
     squeeze,
     stored,
     transpose,
+    unmerged,
 )
 from tftrt_ext.lowering.value import INT32_MAX, INTEGERS, Value
 
@@ -208,10 +209,6 @@ def reduce(op: str, x: Value, axes: Sequence[int], keep_dims: bool = False) -> V
     source, perm = stored(x)
     inner = sorted({perm[axis] for axis in axes if x.shape[axis] != 1})
     if inner:
-        if source.dtype in INTEGERS and source.known is None and not _is_selected(source):
-            # TensorRT 8.6's own kernel rounds integers to float. A selection draws the reduction
-            # into its compiler, which does not.
-            source = where(equal(source, 0), 0, source)
         shape = [1 if axis in inner else dim for axis, dim in enumerate(source.shape)]
         if op == "ReduceSum":
             source = graph.add(op, [source, graph.constant(inner, "int64")], shape, keepdims=1)
@@ -221,14 +218,12 @@ def reduce(op: str, x: Value, axes: Sequence[int], keep_dims: bool = False) -> V
     return result if keep_dims else squeeze(result, axes)
 
 
-def _is_selected(x: Value) -> bool:
-    while x.op in (*onnx_ops.RESHAPES, "Cast", "Expand", "Transpose") and x.dtype != "bool":
-        x = x.operand()
-    return x.op == "Where" or x.dtype == "bool"
-
-
 def matmul(a: Value, b: Value) -> Value:
     """Both have rank 2 or more."""
+    if a.shape[-1] == b.shape[-2] == 1:  # As of positions and frequencies, which must be exact.
+        return a * b
+    if (left := unmerged(a)) and (right := unmerged(b)) and left.shape[:2] == right.shape[:2]:
+        return reshape(matmul(left, right), (*a.shape[:-1], b.shape[-1]))
     shape = (*dims.broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     return a.graph.add("MatMul", [a, b], shape)
 

@@ -7,6 +7,7 @@ a padding is the same for every input size. An expression with no unknown is a p
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -187,7 +188,15 @@ def quotient(above: Iterable[Dim], below: Iterable[Dim]) -> Dim:
             top.remove(dim)
         else:
             bottom.append(dim)
-    return product(top) // product(bottom)
+    whole, part = product(top), product(bottom)
+    if isinstance(part, Expr) and len(part.terms) == 1:
+        # Sizes that are merged hide their factors, such as the batch in batch * heads.
+        ((atoms, factor),) = part.terms.items()
+        terms = [(Counter(own), count) for own, count in terms_of(whole).items()]
+        if all(own >= Counter(atoms) for own, _ in terms):
+            rest = {tuple((own - Counter(atoms)).elements()): count for own, count in terms}
+            return _normal(rest) // factor
+    return whole // part
 
 
 def broadcast(*shapes: tuple[Dim, ...]) -> tuple[Dim, ...]:

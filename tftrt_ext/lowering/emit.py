@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from tftrt_ext.lowering import onnx_ops
+from tftrt_ext.lowering import dims, onnx_ops
 from tftrt_ext.lowering.peephole import ancestors
 from tftrt_ext.lowering.value import Value
 
@@ -24,6 +24,12 @@ def shape_deciding(values: Sequence[Value]) -> set[Value]:
         if operand is not None and index in onnx_ops.SHAPE_OPERANDS.get(value.op, ())
     ]
     return set(ancestors(roots, stop="Shape"))
+
+
+def _have_unrelated_sizes(a: Value, b: Value) -> bool:
+    """Whether along some axis, their free sizes come from different inputs."""
+    pairs = ((dims.origins(m), dims.origins(n)) for m, n in zip(a.shape, b.shape, strict=False))
+    return a.rank == b.rank and any(ours and theirs and not ours & theirs for ours, theirs in pairs)
 
 
 class _Names:
@@ -46,20 +52,24 @@ def to_model(
     seconds = {value.operand(): value for value in values if value.op == PORT}
     made: dict[Value, ir.Value] = {}
     nodes, initializers = [], []
+    sizes: dict[dims.Dim, str] = {}
+
+    def size(dim: dims.Dim) -> int | str:
+        """Equal dimensions have one name, from which TensorRT knows that they are."""
+        return dim if isinstance(dim, int) else sizes.setdefault(dim, f"size{len(sizes)}")
 
     def declare(value: Value) -> ir.Value:
         stem = f"{value.node.name if value.node else ''}/{value.op or 'constant'}"
         made[value] = ir.Value(
             name=reserved.get(value) or value_names.fresh(value.name or stem),
             type=ir.TensorType(ir.DataType(onnx_ops.type_code(value.dtype))),
-            shape=ir.Shape(value.static_shape),
+            shape=ir.Shape([size(dim) for dim in value.shape]),
         )
         made[value].metadata_props.update(value.metadata)
         return made[value]
 
-    for index, value in enumerate(inputs):
-        sizes = enumerate(value.static_shape)
-        declare(value).shape = ir.Shape([f"in{index}_{a}" if n is None else n for a, n in sizes])
+    for value in inputs:
+        declare(value)
     for value in values:
         if value.const is not None:
             initializer = declare(value)
@@ -75,6 +85,8 @@ def to_model(
             metadata = {"tf_node": value.node.name, "tf_op": value.node.op}
             if value.float32_only or value in deciding:
                 metadata["keep_float32"] = "1"
+            if value.op == "Add" and _have_unrelated_sizes(value.operand(0), value.operand(1)):
+                metadata["unrelated_sizes"] = "1"
             node = ir.node(
                 value.op,
                 [None if x is None else made[x] for x in value.inputs],

@@ -1,10 +1,11 @@
-"""Recognise layer normalization, GELU and masked attention, and emit what TensorRT fuses.
+"""Recognise layer normalization and GELU, and emit what TensorRT fuses.
 
 Exporters order the arithmetic in many ways. So we find the one telling op, multiply out all that
 follows it, and compare coefficients:
 
     layer norm:  g x r - g m r + b,   with m = mean(x) and r = 1 / sqrt(variance(x) + epsilon)
     GELU:        x / 2 - x erf(-x / sqrt 2) / 2  =  x erfc(-x / sqrt 2) / 2
+    tanh GELU:   x / 2 + x tanh(a x + b x^3) / 2
 """
 
 from __future__ import annotations
@@ -15,13 +16,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tftrt_ext.lowering import arrays, layout
+from tftrt_ext.lowering import layout
 from tftrt_ext.lowering.value import FLOATS, Value
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Reciprocal")
 _DEPTH = 5
-_MASKED = -3e4
-"""A score this low gets a weight of 0. It is the one that Keras masks with in float16."""
+_SLOPE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 Polynomial = dict[str, np.ndarray]
 """Coefficients by monomial. A monomial is its variables' letters, sorted."""
@@ -36,12 +36,10 @@ class Erfc(NamedTuple):
 def recognise(value: Value) -> Value:
     """An equal value in a better form, or the value itself."""
     source, perm = layout.stored(value)
-    if source.op == "MatMul" and (product := _attention(source)):
-        return layout.transpose(product, perm)
     if source.op not in ("Add", "Sub", "Mul", "Div") or source.dtype not in FLOATS:
         return value
     for leaf in _leaves(source, _DEPTH):
-        better = _layer_norm(source, leaf) if leaf.op == "Sqrt" else _gelu(source, leaf)
+        better = {"Sqrt": _layer_norm, "Tanh": _tanh_gelu}.get(leaf.op, _gelu)(source, leaf)
         if better is not None and better.shape == source.shape:
             return layout.transpose(better, perm)
     return value
@@ -68,31 +66,11 @@ def layer_norm(
     return layout.transpose(y, layout.inverse(order))
 
 
-def _attention(product: Value) -> Value | None:
-    """Keras masks again after the softmax, which keeps TensorRT from fusing the attention.
-
-    That changes only the rows that are masked throughout, so it can follow the product instead.
-    """
-    weights, graph = product.operand(), product.graph
-    if weights.op != "Where" or weights.operand(2).scalar() != 0:
-        return None
-    mask, softmax = weights.operand(0), weights.operand(1)
-    if softmax.op != "Softmax" or softmax.attrs.get("axis") != softmax.rank - 1 or not mask.rank:
-        return None
-    scores = softmax.operand()
-    if scores.op != "Where" or scores.operand() is not mask:
-        return None
-    if (scores.operand(2).scalar() or 0) > _MASKED:
-        return None
-    seen = arrays.reduce("ReduceSum", arrays.cast(mask, "int32"), [mask.rank - 1], keep_dims=True)
-    return graph.op("Where", seen > 0, arrays.matmul(softmax, product.operand(1)), 0)
-
-
 def _leaves(value: Value, depth: int) -> Iterator[Value]:
     if value.op in _ARITHMETIC and depth:
         for index in range(len(value.inputs)):
             yield from _leaves(value.operand(index), depth - 1)
-    elif value.op in ("Sqrt", "Erf", "Where"):
+    elif value.op in ("Sqrt", "Erf", "Tanh", "Where"):
         yield value
 
 
@@ -152,6 +130,23 @@ def _gelu(value: Value, leaf: Value) -> Value | None:
     if not _has(_expand(value, {x: "x", leaf: "e"}), **expected):
         return None
     return x * (x.graph.op("Erf", x / math.sqrt(2)) + 1) * 0.5
+
+
+def _tanh_gelu(value: Value, leaf: Value) -> Value | None:
+    for x in _factors(value, _DEPTH):
+        if _has(_expand(value, {x: "x", leaf: "t"}), tx=0.5, x=0.5) and _has(
+            _expand(leaf.operand(), {x: "x"}), x=_SLOPE, xxx=_SLOPE * _CUBIC
+        ):
+            return x * ((x.graph.op("Tanh", (x + x * x * x * _CUBIC) * _SLOPE) + 1) * 0.5)
+    return None
+
+
+def _factors(value: Value, depth: int) -> Iterator[Value]:
+    if value.const is None:
+        yield value
+    if value.op == "Mul" and depth:
+        for index in (0, 1):
+            yield from _factors(value.operand(index), depth - 1)
 
 
 def _squared(value: Value) -> Value | None:

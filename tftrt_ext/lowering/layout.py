@@ -35,6 +35,16 @@ def stored(x: Value) -> tuple[Value, list[int]]:
     return x, list(range(x.rank))
 
 
+def unmerged(x: Value) -> Value | None:
+    """The tensor of rank 4 whose batch and heads x merges, as some libraries do for attention."""
+    source, perm = stored(x)
+    if source.op not in RESHAPES or (source.rank, source.operand().rank) != (3, 4) or perm[0]:
+        return None
+    if source.shape[1:] != source.operand().shape[2:] or source.operand().shape[1] == 1:
+        return None
+    return transpose(source.operand(), [0, *(axis + 1 for axis in perm)])
+
+
 def shared_layout(values: Sequence[Value]) -> list[int]:
     """The pending transpose of the largest of several operands."""
     rank = max(x.rank for x in values)
@@ -180,6 +190,9 @@ def expand(x: Value, shape: Sequence[Dim]) -> Value:
 def elementwise(operands: Sequence[Value], apply: Callable[..., Value]) -> Value:
     """Apply a broadcasting function under its operands' pending broadcasts and transposes."""
     shape = dims.broadcast(*(x.shape for x in operands))
+    first, *others = operands
+    if first.op in RESHAPES and not any(x.rank for x in others) and (heads := unmerged(first)):
+        return reshape(elementwise([heads, *others], apply), shape)
     sources = [x.operand() if x.op == "Expand" else x for x in operands]
     perm = shared_layout(sources)
     if perm != sorted(perm):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tftrt_ext.lowering import dims, layout
+from tftrt_ext.lowering import layout
 from tftrt_ext.lowering.onnx_ops import RESHAPES
 from tftrt_ext.lowering.value import Value
 
@@ -42,28 +42,10 @@ def fold(outputs: Sequence[Value]) -> None:
                     x, constant = constant, x
                 if constant.const is not None and readers[x] == 1 and x.shape == value.shape:
                     _fold_affine(value, x, constant.const, readers)
-                elif value.op == "Add" and _is_foreign_residual(x, constant):
-                    negated = value.graph.add("Neg", [constant], constant.shape)
-                    value.op, value.inputs = "Sub", (x, negated)
 
 
 def _redefine(value: Value, like: Value) -> None:
     value.op, value.inputs, value.attrs, value.node = like.op, like.inputs, like.attrs, like.node
-
-
-def _is_foreign_residual(a: Value, b: Value) -> bool:
-    """Whether a product is added to a tensor whose free sizes come from another input, as in an
-    LSTM's cell. TensorRT 8.6 fuses such an addition into the product, and then fails to build."""
-
-    def is_product(x: Value) -> bool:
-        while x.op in RESHAPES or (x.op == "Add" and x.operand(1).const is not None):
-            x = x.operand()
-        return x.op in ("Conv", "ConvTranspose", "MatMul")
-
-    if a.rank != b.rank or not (is_product(a) or is_product(b)):
-        return False
-    pairs = ((dims.origins(m), dims.origins(n)) for m, n in zip(a.shape, b.shape, strict=True))
-    return any(ours and theirs and not ours & theirs for ours, theirs in pairs)
 
 
 def _move_ones_by_reshape(value: Value) -> None:

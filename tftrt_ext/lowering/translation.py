@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -9,10 +11,10 @@ import onnx_ir as ir
 from tftrt_ext.core.conditions import Conditions
 from tftrt_ext.core.graph import Graph, Ref, Region
 from tftrt_ext.core.segments import Binding
-from tftrt_ext.lowering import emit, exactness, onnx_ops, peephole
+from tftrt_ext.lowering import dims, emit, exactness, onnx_ops, peephole, rows
 from tftrt_ext.lowering.requirements import Checkable
 from tftrt_ext.lowering.value import Value
-from tftrt_ext.lowering.walk import Walk
+from tftrt_ext.lowering.walk import Axis, Walk
 
 
 class Refused(Exception):
@@ -31,6 +33,9 @@ class Lowered:
     outputs: tuple[Binding, ...]
     needs_int64: bool
     conditions: Conditions
+    meeting_axes: tuple[tuple[tuple[int, int], ...], ...]
+    """Pairs of (input, axis) that the graph broadcasts against each other, or needs to be equal."""
+    has_independent_rows: bool
 
 
 def refusals(graph: Graph) -> dict[str, str]:
@@ -39,9 +44,15 @@ def refusals(graph: Graph) -> dict[str, str]:
     return Walk(graph, names).reasons
 
 
-def lower(graph: Graph, region: Region, *, eight_bits: bool = False) -> Lowered:
-    """The region as an ONNX model, or `Refused`."""
-    walk = Walk(graph, region.nodes, eight_bits=eight_bits)
+def lower(
+    graph: Graph,
+    region: Region,
+    *,
+    eight_bits: bool = False,
+    equal: Mapping[Axis, Axis] | None = None,
+) -> Lowered:
+    """The region as an ONNX model, or `Refused`. Axes that `equal` maps to one must be equal."""
+    walk = Walk(graph, region.nodes, eight_bits=eight_bits, equal=equal)
     if walk.reasons:
         raise Refused(walk.reasons)
     outputs: dict[Value, str] = {}
@@ -56,6 +67,7 @@ def lower(graph: Graph, region: Region, *, eight_bits: bool = False) -> Lowered:
     refs = [ref for ref in dict.fromkeys((*region.inputs, *walk.inputs)) if ref in walk.inputs]
     inputs = {ref: walk.inputs[ref] for ref in refs if walk.inputs[ref] in needed}
     inputs = dict(sorted(inputs.items(), key=lambda item: item[1] in deciding))
+    tensors = [x for x in inputs.values() if x not in deciding]
     return Lowered(
         emit.to_model(values, list(inputs.values()), outputs),
         tuple(
@@ -65,7 +77,24 @@ def lower(graph: Graph, region: Region, *, eight_bits: bool = False) -> Lowered:
         tuple(Binding(name, x.dtype, x.static_shape) for x, name in outputs.items()),
         needs_int64=any(ref in walk.narrowing.suspect for ref in region.outputs),
         conditions=checkable.conditions(list(inputs.values())),
+        meeting_axes=tuple(sorted(set(_meeting(walk, tensors)))),
+        has_independent_rows=len(tensors) == len(inputs)
+        and rows.are_independent(values, tensors, list(outputs)),
     )
+
+
+def _meeting(walk: Walk, inputs: list[Value]) -> Iterator[tuple[tuple[int, int], ...]]:
+    places = {value: index for index, value in enumerate(inputs)}
+
+    def axes(dim: dims.Dim) -> list[tuple[int, int]]:
+        sizes = (atom.args for atom in dims.origins(dim) if atom.kind == "size")
+        return [(places[value], axis) for value, axis in sizes if value in places]
+
+    for left, relation, right in walk.builder.required if len(inputs) > 1 else ():
+        for a, b in itertools.product(axes(left), axes(right)) if relation != "<=" else ():
+            # In products of sizes, which factor meets which is only a guess.
+            if a[0] != b[0] and (a[1] == b[1] or len(axes(left)) == 1):
+                yield min(a, b), max(a, b)
 
 
 def _output(walk: Walk, ref: Ref, taken: dict[Value, str]) -> Value:

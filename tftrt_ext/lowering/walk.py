@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tftrt_ext.core.graph import Graph, Node, Ref, TensorSpec
 from tftrt_ext.lowering import arrays, fusion, layout
 from tftrt_ext.lowering.builder import Builder
+from tftrt_ext.lowering.dims import Dim
 from tftrt_ext.lowering.narrowing import Narrowing
 from tftrt_ext.lowering.registry import CONSTANT_OPS, NOT_LOWERED, RULES, Rule
 from tftrt_ext.lowering.value import ANY, Unsupported, Value
+
+Axis = tuple[Ref, int]
 
 
 class Walk:
@@ -18,7 +21,17 @@ class Walk:
     TensorRT has uint8 only at an engine's boundary, so a uint8 tensor is held as float32.
     """
 
-    def __init__(self, graph: Graph, names: Iterable[str], *, eight_bits: bool = False) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        names: Iterable[str],
+        *,
+        eight_bits: bool = False,
+        equal: Mapping[Axis, Axis] | None = None,
+    ) -> None:
+        """`equal` gives inputs' axes a label, and those with one label are taken to be equal."""
+        self._equal = equal or {}
+        self._sizes: dict[Axis, Dim] = {}
         self.graph = graph
         self.builder = Builder(eight_bits=eight_bits)
         self.inputs: dict[Ref, Value] = {}
@@ -44,8 +57,14 @@ class Walk:
                 if spec.shape is None:
                     raise Unsupported(f"the rank of its input {ref} is unknown")
                 value = self.inputs[ref] = self.builder.input(str(ref), spec.dtype, spec.shape)
+                value.shape = tuple(self._size((ref, a), n) for a, n in enumerate(value.shape))
             self._values[ref] = arrays.cast(value, _carrier(value.dtype))
         return self._values[ref]
+
+    def _size(self, axis: Axis, own: Dim) -> Dim:
+        shared = self._sizes.setdefault(self._equal.get(axis, axis), own)
+        self.builder.require(own, "==", shared)
+        return shared
 
     def _dtype(self, ref: Ref) -> str:
         constant = self.graph.constants.get(ref)

@@ -12,6 +12,7 @@ import numpy as np
 
 from tftrt_ext import lowering, precision
 from tftrt_ext.core.graph import Graph, Ref, Region, Shape
+from tftrt_ext.core.records import Records
 from tftrt_ext.core.segments import EngineOptions, Segment
 from tftrt_ext.partition.regions import partition
 from tftrt_ext.savedmodel import control_flow, xla
@@ -249,11 +250,15 @@ class _Planner:
                 name=f"TRTEngineOp_{len(self._lowered):03d}_{content[:8]}",
                 inputs=tuple(binding for _, binding in lowered.inputs),
                 outputs=lowered.outputs,
-                forms=precision.float_forms(lowered.model),
+                forms=precision.forms(lowered.model),
                 needs_int64=lowered.needs_int64,
                 conditions=lowered.conditions,
                 fallback_weights=tuple(fallback_weights(graph, region).values()),
                 options=self._policy.options,
+                records=Records(
+                    meeting_axes=lowered.meeting_axes,
+                    has_independent_rows=lowered.has_independent_rows,
+                ),
             )
             place = {ref: index for index, ref in enumerate(region.inputs)}
             self._lowered[content] = segment, [place[ref] for ref, _ in lowered.inputs]

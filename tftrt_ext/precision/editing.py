@@ -2,27 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import onnxscript
 
 FLOAT = ir.DataType.FLOAT
 FLOAT16 = ir.DataType.FLOAT16
+INT32 = ir.DataType.INT32
+BOOL = ir.DataType.BOOL
 
 
 def op_types(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
-PRODUCTS = op_types("Conv ConvTranspose Einsum Gemm MatMul")
+PRODUCTS = op_types("Attention Conv ConvTranspose Einsum Gemm MatMul")
 COMPARISONS = op_types("Equal Greater GreaterOrEqual Less LessOrEqual")
 REARRANGEMENTS = op_types(
     "DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Reshape ReverseSequence "
     "Slice SpaceToDepth Split Squeeze Tile Transpose Trilu Unsqueeze"
 )
 """Ops whose outputs hold nothing but values of their first input."""
+BOUNDED = op_types(
+    "Cos Erf HardSigmoid InstanceNormalization LayerNormalization Sigmoid Sign Sin Softmax "
+    "Softsign Tanh"
+)
+"""Ops whose results are small, however large their inputs."""
+RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
 
 
 def name_of(item: ir.Node | ir.Value) -> str:
@@ -48,6 +58,26 @@ def constant(value: ir.Value | None) -> np.ndarray | None:
     return None if tensor is None else tensor.numpy()
 
 
+def scalar(value: ir.Value | None) -> float:
+    """NaN, which fails every comparison, for anything but a constant of one element."""
+    array = constant(value)
+    return float(array.item()) if array is not None and array.size == 1 else np.nan
+
+
+def activations(node: ir.Node) -> list[ir.Value]:
+    return [value for value in operands(node) if value.dtype == FLOAT and constant(value) is None]
+
+
+def rank_of(value: ir.Value) -> int:
+    assert value.shape is not None
+    return len(value.shape)
+
+
+def nodes_of(model: ir.Model, *kinds: str) -> list[ir.Node]:
+    """Those in nested graphs too, each after the nodes that it reads."""
+    return [node for node in model.graph.all_nodes() if not kinds or node.op_type in kinds]
+
+
 def magnitude(array: np.ndarray, axis: int | tuple[int, ...] | None = None) -> np.ndarray:
     """The largest absolute value, with no copy of the array."""
     return np.maximum(array.max(axis=axis, initial=0), -array.min(axis=axis, initial=0))
@@ -63,14 +93,27 @@ def readers(value: ir.Value) -> list[tuple[ir.Node, int]]:
     return [(node, index) for node, index in value.uses() if node.op_type not in ("Shape", "Size")]
 
 
-class Editor:
-    """Edits a copy of a model. The copy shares the original's weights."""
+def only_reader(value: ir.Value, *kinds: str) -> ir.Node | None:
+    found = readers(value)
+    if len(found) != 1 or value.is_graph_output():
+        return None
+    return found[0][0] if not kinds or found[0][0].op_type in kinds else None
 
-    def __init__(self, model: ir.Model) -> None:
-        self.graph = model.graph.clone()
-        self.model = ir.Model(self.graph, ir_version=model.ir_version)
-        self.nodes = {name_of(node): node for node in self.graph}
+
+def copy_of(model: ir.Model) -> ir.Model:
+    """It shares the original's weights."""
+    return ir.Model(model.graph.clone(), ir_version=model.ir_version)
+
+
+class Editor:
+    """Adds to a copy of a model, or with `in_place` to the model itself."""
+
+    def __init__(self, model: ir.Model, *, in_place: bool = False) -> None:
+        self.model = model if in_place else copy_of(model)
+        self.graph = self.model.graph
+        self.nodes = {name_of(node): node for node in nodes_of(self.model)}
         self.values = ir.convenience.create_value_mapping(self.graph)
+        self.made: dict[object, ir.Value] = {}
         self._taken = {*self.nodes, *self.values}
         self._count = 0
 
@@ -103,30 +146,18 @@ class Editor:
         result = ir.val(name, dtype or source.dtype, shape)
         node = ir.node(op_type, inputs, attributes, outputs=[result], name=self.fresh(f"{name}_op"))
         producer = source.producer()
+        graph = source.graph if isinstance(source.graph, ir.Graph) else self.graph
         if producer is not None:
-            self.graph.insert_after(producer, node)
-        elif len(self.graph):
-            self.graph.insert_before(self.graph[0], node)
+            producer.append(node)
+        elif len(graph):
+            graph.insert_before(graph[0], node)
         else:
-            self.graph.append(node)
+            graph.append(node)
         return result
 
-    def insert(
-        self,
-        before: ir.Node,
-        op_type: str,
-        inputs: Sequence[Any],
-        dtype: ir.DataType | None,
-        shape: Any,
-        **attributes: Any,
-    ) -> ir.Value:
-        """Add a node ahead of another, and named after it. An input is a value or an array."""
-        name = self.fresh(f"{before.name}/{op_type}")
-        values = [x if isinstance(x, ir.Value) else self.constant(f"{name}/c", x) for x in inputs]
-        result = ir.val(name, dtype, None if shape is None else list(shape))
-        node = ir.node(op_type, values, attributes, outputs=[result], name=name)
-        self.graph.insert_before(before, node)
-        return result
+    def before(self, node: ir.Node) -> Ops:
+        """Where to add ops that stand ahead of a node, and are named after it."""
+        return Ops(self, node, {})
 
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         if value.dtype == dtype:
@@ -143,21 +174,92 @@ class Editor:
         value.type = ir.TensorType(dtype)
         restored = self.cast(value, before)
         if value.is_graph_output():
-            for index, output in enumerate(self.graph.outputs):
+            outputs = value.graph.outputs if value.graph is not None else []
+            for index, output in enumerate(outputs):
                 if output is value:
-                    self.graph.outputs[index] = restored
+                    outputs[index] = restored
             value.name = self.fresh(f"{name}/{dtype.name.lower()}")
             restored.name = name
         return restored
 
-    def finish(self) -> ir.Model:
-        """Drop whatever no output depends on."""
-        for node in reversed(self.graph):
-            if not any(value.uses() or value.is_graph_output() for value in node.outputs):
-                for index in range(len(node.inputs)):
-                    node.replace_input_with(index, None)
-                self.graph.remove(node)
-        for name, value in list(self.graph.initializers.items()):
-            if not value.uses() and not value.is_graph_output():
-                del self.graph.initializers[name]
-        return self.model
+
+_INHERITED = ("tf_node", "tf_op", "float32")
+
+
+class Ops(onnxscript.BuilderBase):
+    """`ops.Add(x, 1)` adds a node with its type and shape. Equal ops give one value, so that all
+    of a model's layers share what is computed from one mask."""
+
+    def __init__(self, editor: Editor, anchor: ir.Node, metadata: dict[str, str]) -> None:
+        features = onnxscript.BuilderFeature
+        super().__init__(features=features.CAST_INPUTS | features.INFER_SHAPES)
+        self._editor, self._anchor = editor, anchor
+        origin = {k: v for k, v in anchor.metadata_props.items() if k in _INHERITED}
+        self._metadata = origin | metadata
+        self.version = editor.graph.opset_imports[""]
+
+    def __getattr__(self, op_type: str) -> Any:
+        return functools.partial(self.op, op_type)
+
+    def op(self, op_type: str, /, *inputs: Any, **attributes: Any) -> Any:
+        plain = (x.tobytes() if isinstance(x, np.ndarray) else x for x in inputs)
+        shapes = (np.shape(x) if isinstance(x, np.ndarray) else None for x in inputs)
+        key = self._anchor.graph, op_type, *zip(plain, shapes, strict=True), repr(attributes)
+        if key not in self._editor.made:
+            name = self._editor.fresh(f"{self._anchor.name}/{op_type}")
+            self._editor.made[key] = result = ir.Value(name=name)
+            self.call_op(op_type, inputs, attributes, "", self.version, [result], name)
+        return self._editor.made[key]
+
+    def cast(self, x: ir.Value, dtype: ir.DataType | None) -> ir.Value:
+        return x if dtype is None or x.dtype == dtype else self.Cast(x, to=int(dtype))
+
+    def like(self, node: ir.Node, x: ir.Value) -> ir.Value:
+        """The node's op, on another first input."""
+        attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+        return self.op(node.op_type, x, *node.inputs[1:], **attributes)
+
+    def before(self, node: ir.Node) -> Ops:
+        return Ops(self._editor, node, {})
+
+    def marking(self, key: str, text: str) -> Ops:
+        return Ops(self._editor, self._anchor, {key: text})
+
+    def with_rank(self, x: ir.Value, rank: int) -> ir.Value:
+        missing = rank - rank_of(x)
+        return self.Unsqueeze(x, np.arange(missing)) if missing else x
+
+    def largest(self, x: ir.Value, axis: int | None = None) -> ir.Value:
+        """Along an axis, by default the last, which it keeps."""
+        axes = [rank_of(x) - 1 if axis is None else axis]
+        return (
+            self.ReduceMax(x, axes=axes) if self.version < 18 else self.ReduceMax(x, np.array(axes))
+        )
+
+    def redefine(self, op_type: str, *inputs: ir.Value) -> None:
+        """Make the node itself another op, so that its name and its output's stay."""
+        self._anchor.op_type = op_type
+        self._anchor.attributes.clear()
+        self._anchor.resize_inputs(len(inputs))
+        for index, value in enumerate(inputs):
+            self._anchor.replace_input_with(index, value)
+
+    def _add_node(self, node: ir.Node) -> None:
+        node.metadata_props.update(self._metadata)
+        self._anchor.prepend(node)
+
+    def _promote_constant(self, value: Any, dtype: ir.DataType | None) -> ir.Value:
+        array = np.asarray(value, None if dtype is None else dtype.numpy())
+        key = array.dtype, array.shape, array.tobytes()
+        if key not in self._editor.made:
+            self._editor.made[key] = self._editor.constant(f"{self._anchor.name}/constant", array)
+        return self._editor.made[key]
+
+    def constant(self, value: Any, dtype: ir.DataType | None) -> ir.Value:
+        return self._promote_constant(value, dtype)
+
+    def _add_initializer(self, value: ir.Value) -> None:
+        self._editor.graph.register_initializer(value)
+
+    def _record_opset(self, domain: str, version: int | None) -> None:
+        """The graph imports it already."""

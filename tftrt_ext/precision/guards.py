@@ -1,10 +1,11 @@
-"""Which nodes must stay in FP32 when the rest of a graph goes to 16 bits.
+"""Which nodes must stay in FP32 when the rest of a graph goes to 16 bits, and why.
 
-Three kinds of tensor are followed through the graph:
+Each rule yields nodes with a reason, which the report shows. They go by the bounds that follow from
+the graph, and by the peaks that the data showed. Three kinds of tensor are followed:
 
-- A *statistic* (a sum, a square, an exponential, a converted integer) may outgrow 16 bits or need
-  more digits. Its readers stay in FP32, up to the one that mixes it back into an activation.
-- A *huge* tensor (a mask of -1e9, or one that was seen near the limit) would become infinite.
+- A *statistic* (a sum, a square, an exponential, a large integer) may outgrow 16 bits or need more
+  digits. Its readers stay in FP32, up to the one that mixes it back into an activation.
+- A *huge* tensor (a constant of 1e9, or one that was seen near the limit) would become infinite.
   Its readers stay in FP32 up to an op that bounds it.
 - An *exact* tensor decides a shape, an index or a comparison. The arithmetic that leads to it
   stays in FP32, back to the nearest product or bounded activation.
@@ -12,186 +13,219 @@ Three kinds of tensor are followed through the graph:
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import onnx_ir as ir
 
+from tftrt_ext.precision import bounds, tolerance, watching
 from tftrt_ext.precision.editing import (
+    BOOL,
+    BOUNDED,
     COMPARISONS,
     FLOAT,
     PRODUCTS,
     REARRANGEMENTS,
+    activations,
     constant,
     made_by,
     magnitude,
     name_of,
+    nodes_of,
     op_types,
     operand,
     operands,
     readers,
 )
+from tftrt_ext.precision.job import Job
+
+PIN = "float32"
+"""The metadata of a node or an input that stays in FP32: the reason."""
+EXACT = "exact"
+"""The metadata by which an earlier pass asks for exact inputs: the reason."""
 
 HALF_MAX = 65504.0
 HALF_TINY = 2.0**-14
 HEADROOM = 4.0
 """Requests may exceed the calibration data by this factor before a half tensor overflows."""
 
-_BOUNDED = op_types(
-    "Cos Erf HardSigmoid InstanceNormalization LayerNormalization Sigmoid Sign Sin Softmax "
-    "Softsign Tanh"
-)
 _SAFE_IN_HALF = (
     PRODUCTS
     | COMPARISONS
     | REARRANGEMENTS
-    | (_BOUNDED - {"Cos", "Sin", "InstanceNormalization"})
+    | (BOUNDED - {"Cos", "Sin", "InstanceNormalization"})
     | op_types(
         "Abs Add AveragePool BatchNormalization Cast Clip Concat DequantizeLinear Div Elu "
         "GlobalAveragePool GlobalMaxPool HardSwish LeakyRelu Max MaxPool Min Mul Neg Pad PRelu "
         "QuantizeLinear ReduceMax ReduceMean ReduceMin Relu Resize Selu Sub Sum Where"
     )
 )
-_STATISTICS = op_types(
-    "Cosh CumSum Exp Pow Range Reciprocal ReduceL1 ReduceL2 ReduceProd ReduceSum ReduceSumSquare "
-    "Sinh"
+_GROWING = op_types("Cosh Exp Pow Sinh")
+_ACCUMULATING = op_types(
+    "CumSum Range Reciprocal ReduceL1 ReduceL2 ReduceProd ReduceSum ReduceSumSquare"
 )
 _NEED_EXACT_INPUTS = op_types("Ceil Cos Floor Mod OneHot Range Round Sin Tan")
-_SMALL_INTEGERS = (ir.DataType.BOOL, ir.DataType.INT8, ir.DataType.UINT8)
 _NOT_ARITHMETIC = ("Shape", "Size", "Constant")
+_PAIR = ("QuantizeLinear", "DequantizeLinear")
+
+Pins = Iterator[tuple[ir.Node | ir.Value, str]]
 
 
-def float32_nodes(
-    model: ir.Model,
-    peaks: Mapping[str, float],
-    requested: Collection[str] = (),
-    *,
-    narrow_range: bool = True,
-) -> set[str]:
-    """`peaks` are the largest magnitudes seen. BF16 has no `narrow_range`: it only lacks digits."""
-    kept = {
-        node for node in model.graph if node.op_type not in _SAFE_IN_HALF or node.name in requested
-    }
-    kept |= _around_statistics(model, peaks)
-    kept |= _before_exact_values(model)
-    if narrow_range:
-        kept |= _out_of_range(model, peaks)
-    # A pair takes the precision of its readers, so that nothing comes between it and them.
-    for node in reversed(model.graph):
-        if node.op_type in ("QuantizeLinear", "DequantizeLinear") and any(
-            reader in kept for reader, _ in readers(node.outputs[0])
-        ):
-            kept.add(node)
-    return {name_of(node) for node in kept if node.op_type not in _NOT_ARITHMETIC}
+class Facts:
+    """What the rules go by."""
+
+    def __init__(self, model: ir.Model, job: Job) -> None:
+        self.job, self.inputs = job, list(model.graph.inputs)
+        self.nodes = [node for node in nodes_of(model) if node.op_type not in _NOT_ARITHMETIC]
+        self.bounds = bounds.of(model)
+        self.has_range = job.precision == "BF16"
+        """BF16 has FP32's range. It only lacks digits."""
+        self.tolerant = tolerance.saturating(self.nodes)
+        """Squares and the like that 16 bits can compute."""
+        delicate = tolerance.in_statistics(self.nodes)
+        for node in filter(_grows, self.nodes):
+            result = node.outputs[0]
+            # A square grows with the square of its input's headroom.
+            peak = min(self.bounds[result].peak, self.seen(result) * HEADROOM**2)
+            if result not in delicate and 1 / HALF_MAX**0.5 < peak <= HALF_MAX:
+                self.tolerant.add(node)
+
+    def seen(self, value: ir.Value) -> float:
+        return self.job.peaks.get(name_of(value), np.inf)
 
 
-def float32_inputs(model: ir.Model, peaks: Mapping[str, float]) -> list[str]:
-    """The inputs that must not be rounded to FP16 on their way in: exact ones, and huge ones."""
-    exact = {value for node in _before_exact_values(model) for value in _activations(node)}
-    return [
-        name_of(value)
-        for value in model.graph.inputs
-        if value in exact or peaks.get(name_of(value), 0.0) > HALF_MAX / HEADROOM
-    ]
+def pin(*rules: Callable[[Facts], Pins]) -> Callable[[ir.Model, Job], bool]:
+    """A pass that writes the first reason for each node into its metadata."""
+
+    def pin_to_float32(model: ir.Model, job: Job) -> bool:
+        if job.precision == "FP32":
+            return False
+        facts = Facts(model, job)
+        for rule in rules:
+            for item, reason in rule(facts):
+                if isinstance(item, ir.Value) or _touches_floats(item):
+                    item.metadata_props.setdefault(PIN, reason)
+        # A pair takes the precision of its readers, so that nothing comes between it and them.
+        for node in reversed(nodes_of(model, *_PAIR)):
+            for reader, _ in readers(node.outputs[0]):
+                if PIN in reader.metadata_props:
+                    node.metadata_props.setdefault(PIN, reader.metadata_props[PIN])
+        return True
+
+    return pin_to_float32
 
 
-def _activations(node: ir.Node) -> list[ir.Value]:
-    return [value for value in operands(node) if value.dtype == FLOAT and constant(value) is None]
+def _touches_floats(node: ir.Node) -> bool:
+    return any(value.dtype == FLOAT for value in (*operands(node), *node.outputs))
 
 
-def _around_statistics(model: ir.Model, peaks: Mapping[str, float]) -> set[ir.Node]:
-    statistics: set[ir.Value] = set()
-    kept: set[ir.Node] = set()
-    for node in model.graph:
-        inputs = _activations(node)
-        touched = [value in statistics for value in inputs]
-        if node.op_type == "QuantizeLinear":
-            if any(touched):
-                kept.add(node)
-        elif node.op_type in PRODUCTS:
-            if any(value in statistics and value.name not in peaks for value in inputs):
-                kept.add(node)
-        elif _starts_statistic(node):
-            kept.add(node)
-            statistics.update(node.outputs)
-        elif any(touched):
-            kept.add(node)
-            if all(touched) and node.op_type not in _BOUNDED:
-                statistics.update(node.outputs)
-    return kept
+def requested(facts: Facts) -> Pins:
+    for node in facts.nodes:
+        if node.name in facts.job.keep_float32:
+            yield node, "keep_float names it"
 
 
-def _starts_statistic(node: ir.Node) -> bool:
-    if node.op_type == "Cast":
-        source = operand(node, 0).dtype
-        return source is not None and source.is_integer() and source not in _SMALL_INTEGERS
-    if node.op_type == "Mul":
-        return node.inputs[0] is node.inputs[1]
-    if node.op_type == "ReduceMean":
-        return any(reader.op_type in ("Sub", "Neg") for reader, _ in readers(node.outputs[0]))
-    return node.op_type in _STATISTICS
-
-
-def _before_exact_values(model: ir.Model) -> set[ir.Node]:
-    exact: set[ir.Value] = set()
-    kept: set[ir.Node] = set()
-    for node in reversed(model.graph):
-        feeds = any(value in exact for value in node.outputs)
-        if _needs_exact_inputs(node) or (feeds and node.op_type not in PRODUCTS | _BOUNDED):
-            kept.add(node)
-            exact.update(_activations(node))
+def exact(facts: Facts) -> Pins:
+    wanted: dict[ir.Value, str] = {}
+    for node in reversed(facts.nodes):
+        reason = _why_exact(node, facts)
+        if reason is None and node.op_type not in PRODUCTS | BOUNDED:
+            reason = next((wanted[value] for value in node.outputs if value in wanted), None)
+        if reason is not None:
+            yield node, reason
+            wanted |= dict.fromkeys(activations(node), reason)
         elif node.op_type == "Resize":
-            exact.update(value for value in node.inputs[1:] if value is not None)
-    return kept
+            wanted |= dict.fromkeys(operands(node)[1:], "it decides a size")
+    yield from ((value, wanted[value]) for value in facts.inputs if value in wanted)
 
 
-def _needs_exact_inputs(node: ir.Node) -> bool:
+def _why_exact(node: ir.Node, facts: Facts) -> str | None:
+    if "keep_float32" in node.metadata_props:
+        return "it computes sizes, indices or boxes"
+    if not activations(node):
+        return None
     if node.op_type == "Cast":
         target = node.outputs[0].dtype
-        return target is not None and (target.is_integer() or target == ir.DataType.BOOL)
-    if node.op_type in COMPARISONS:
+        is_mask = watching.was_whole(operand(node, 0), facts.job.peaks)
+        if target is not None and (target.is_integer() or target == BOOL) and not is_mask:
+            return "it leads to an integer"
+    elif node.op_type in COMPARISONS:
         # Rounding keeps the sign, so a comparison with zero is safe.
         known = [array for value in operands(node) if (array := constant(value)) is not None]
-        return not known or any(array.any() for array in known)
-    return node.op_type in _NEED_EXACT_INPUTS
+        if not known or any(array.any() for array in known):
+            return node.metadata_props.get(EXACT, "it leads to a comparison")
+    elif node.op_type in _NEED_EXACT_INPUTS:
+        return f"it leads to {node.op_type}, which needs exact inputs"
+    return node.metadata_props.get(EXACT)
 
 
-def _out_of_range(model: ir.Model, peaks: Mapping[str, float]) -> set[ir.Node]:
-    huge: set[ir.Value] = set()
-    tiny: set[ir.Value] = set()
-    for name, value in ir.convenience.create_value_mapping(model.graph).items():
-        array = constant(value) if value.dtype == FLOAT else None
-        if array is None:
-            peak = peaks.get(name) or _dequantized_peak(value)
-            limit = HALF_MAX / HEADROOM
-        else:
-            peak, limit = _finite_peak(array), HALF_MAX
-        if peak > limit:
-            huge.add(value)
-        elif 0 < peak < HALF_TINY and not _is_harmless_when_tiny(value):
-            tiny.add(value)
-
-    kept: set[ir.Node] = set()
-    for node in model.graph:
-        if node.op_type in _NOT_ARITHMETIC:
-            continue
-        inputs = operands(node)
-        if _passes_on(node, [value in huge for value in inputs]):
-            huge.update(v for v in node.outputs if v.dtype == FLOAT and v.name not in peaks)
-        elif node.op_type == "ConstantOfShape" and "value" in node.attributes:
+def out_of_range(facts: Facts) -> Pins:
+    if facts.has_range:
+        return
+    harmless = {node.outputs[0] for node in tolerance.saturating(facts.nodes)}
+    huge: dict[ir.Value, str] = {}
+    for value in dict.fromkeys(v for n in facts.nodes for v in (*operands(n), *n.outputs)):
+        peak, is_constant = _peak(value, facts)
+        if peak > HALF_MAX / (1 if is_constant else HEADROOM) and value not in harmless:
+            source = "a constant is" if is_constant else "the data reached"
+            huge[value] = f"{source} {peak:.2g}, which is too large for FP16"
+    yield from ((value, huge[value]) for value in facts.inputs if value in huge)
+    for node in facts.nodes:
+        if node.op_type == "ConstantOfShape" and "value" in node.attributes:
             fill = node.attributes["value"].as_tensor().numpy()
             if fill.dtype == np.float32 and _finite_peak(fill) > HALF_MAX:
-                huge.update(node.outputs)
-        if any(value in tiny for value in inputs) and node.op_type not in PRODUCTS:
+                huge[node.outputs[0]] = f"a constant is {fill.item():.2g}, too large for FP16"
+        reasons = [huge[value] for value in (*operands(node), *node.outputs) if value in huge]
+        if not reasons:
+            continue
+        yield node, reasons[0]
+        if _passes_on(node, [value in huge for value in operands(node)]):
+            for value in node.outputs:
+                is_unknown = (
+                    value.name not in facts.job.peaks and facts.bounds[value].peak > HALF_MAX
+                )
+                if value.dtype == FLOAT and is_unknown:
+                    huge.setdefault(value, reasons[0])
+
+
+def _passes_on(node: ir.Node, huge: list[bool]) -> bool:
+    if node.op_type in BOUNDED | PRODUCTS | {"Log", "Exp"}:
+        return False
+    if node.op_type in ("Div", "Clip"):
+        return huge[0]
+    if node.op_type in ("Min", "Max"):
+        pairs = zip(huge, operands(node), strict=True)
+        return any(flag and constant(value) is None for flag, value in pairs)
+    return any(huge)
+
+
+def too_small(facts: Facts) -> Pins:
+    if facts.has_range:
+        return
+    peaks = {v: _peak(v, facts)[0] for n in facts.nodes for v in (*operands(n), *n.outputs)}
+    tiny = {value for value, peak in peaks.items() if 0 < peak < HALF_TINY}
+    tiny -= tolerance.negligible(facts.nodes, tiny)
+    for node in facts.nodes:
+        found = [value for value in (*operands(node), *node.outputs) if value in tiny]
+        if not found:
+            continue
+        reason = f"it depends on a value of {peaks[found[0]]:.2g}, which is too small for FP16"
+        yield node, reason
+        if found[0] not in node.outputs and node.op_type not in PRODUCTS:
             # An epsilon matters only where its sum is tiny too, so the sum's readers need FP32.
-            kept.update(
-                reader
-                for reader, _ in readers(node.outputs[0])
-                if reader.op_type not in (*PRODUCTS, "QuantizeLinear")
-            )
-        if any(value in huge or value in tiny for value in (*inputs, *node.outputs)):
-            kept.add(node)
-    return kept
+            for reader, _ in readers(node.outputs[0]):
+                if reader.op_type not in (*PRODUCTS, "QuantizeLinear"):
+                    yield reader, reason
+
+
+def _peak(value: ir.Value, facts: Facts) -> tuple[float, bool]:
+    """0 where nothing is known; and whether it is a constant's."""
+    if value.dtype != FLOAT:
+        return 0.0, False
+    if (array := constant(value)) is not None:
+        peak = facts.bounds[value].peak
+        return (peak if np.isfinite(peak) else _finite_peak(array)), True
+    return facts.job.peaks.get(name_of(value)) or _dequantized_peak(value), False
 
 
 def _dequantized_peak(value: ir.Value) -> float:
@@ -203,45 +237,64 @@ def _dequantized_peak(value: ir.Value) -> float:
 
 
 def _finite_peak(array: np.ndarray) -> float:
-    peak = float(magnitude(array))
-    return peak if np.isfinite(peak) else float(magnitude(array[np.isfinite(array)]))
+    return float(magnitude(array[np.isfinite(array)]))
 
 
-def _is_harmless_when_tiny(value: ir.Value) -> bool:
-    """Biases, and the scales of weights, which are rounded up to a value that half can hold."""
-    return (
-        all(
-            (reader.op_type in PRODUCTS and index == 2)
-            or (reader.op_type.endswith("uantizeLinear") and bool(value.shape))
-            for reader, index in readers(value)
-        )
-        and constant(value) is not None
-    )
+def statistics(facts: Facts) -> Pins:
+    found: dict[ir.Value, str] = {}
+    for node in facts.nodes:
+        inputs = activations(node)
+        if node.op_type in PRODUCTS:
+            inputs = [value for value in inputs if value.name not in facts.job.peaks]
+        reasons = [found[value] for value in inputs if value in found]
+        mixes = node.op_type in PRODUCTS | BOUNDED | {"QuantizeLinear"}
+        if reason := _why_statistic(node, facts):
+            yield node, reason
+            found |= dict.fromkeys(node.outputs, reason)
+        elif reasons:
+            yield node, reasons[0]
+            if len(reasons) == len(inputs) and not mixes:
+                found |= dict.fromkeys(node.outputs, reasons[0])
 
 
-def _passes_on(node: ir.Node, huge: list[bool]) -> bool:
-    if node.op_type in _BOUNDED | PRODUCTS | {"Log", "Exp"}:
-        return False
-    if node.op_type in ("Div", "Clip"):
-        return huge[0]
-    if node.op_type in ("Min", "Max"):
-        return any(
-            flag and constant(value) is None
-            for flag, value in zip(huge, operands(node), strict=True)
-        )
-    return any(huge)
+def _grows(node: ir.Node) -> bool:
+    return node.op_type in _GROWING or (node.op_type == "Mul" and len(set(node.inputs)) == 1)
 
 
-def peak_tensors(model: ir.Model) -> list[str]:
-    """The tensors whose magnitude is worth watching: those that can exceed their inputs'."""
-    skipped = _BOUNDED | REARRANGEMENTS | {"Concat", "Constant", "MaxPool", "Pad", "Relu"}
-    values = [*model.graph.inputs]
-    values += [
-        value for node in model.graph if node.op_type not in skipped for value in node.outputs
-    ]
-    values += [
-        value for node in model.graph if node.op_type in PRODUCTS for value in operands(node)
-    ]
-    return list(
-        dict.fromkeys(name_of(v) for v in values if v.dtype == FLOAT and constant(v) is None)
-    )
+def _why_statistic(node: ir.Node, facts: Facts) -> str | None:
+    result = node.outputs[0]
+    if node.op_type == "Cast":
+        source = operand(node, 0).dtype
+        is_small = facts.bounds[result].peak <= (256 if facts.has_range else 2048)
+        is_mask = facts.seen(result) == 1
+        if source is not None and source.is_integer() and not (is_small or is_mask):
+            return "it computes with integers that 16 bits may not hold"
+    elif node.op_type == "ReduceMean":
+        if any(reader.op_type in ("Sub", "Neg") for reader, _ in readers(result)):
+            return "it computes a norm's statistics"
+    elif _grows(node) and node not in facts.tolerant:
+        return "it computes with squares or powers, which may outgrow 16 bits"
+    elif node.op_type in _ACCUMULATING:
+        return "it computes with a sum or a reciprocal, which may outgrow 16 bits"
+    return None
+
+
+def unknown_ops(facts: Facts) -> Pins:
+    for node in facts.nodes:
+        if node.op_type not in _SAFE_IN_HALF and node not in facts.tolerant:
+            yield node, f"{node.op_type} is not known to be safe in 16 bits"
+
+
+def norms(facts: Facts) -> Pins:
+    """A strongly typed builder computes a norm's statistics in the type of its input."""
+    for node in facts.nodes:
+        if node.op_type == "LayerNormalization":
+            yield node, "it computes a norm's statistics"
+
+
+RULES = (requested, exact, out_of_range, statistics, too_small, unknown_ops)
+
+
+def pins(model: ir.Model) -> dict[ir.Node | ir.Value, str]:
+    items: list[ir.Node | ir.Value] = [*nodes_of(model), *model.graph.inputs]
+    return {item: item.metadata_props[PIN] for item in items if PIN in item.metadata_props}

@@ -1,143 +1,236 @@
-"""Give attention's masks a form that half precision can hold, and that TensorRT fuses.
+"""Turn attention's masks into a factor and a bias that half precision can hold.
 
-A mask of -1e9 would keep the softmax in FP32. TensorRT then cannot fuse the attention, and 8.6 runs
-every layer around it in FP32 too. But any score far below the others gets a weight of 0:
+A softmax does not change when a row is shifted, and a score far below the others gets a weight of
+0 however far that is. So each row of the mask is shifted until its top is 0, and cut off at -3e4.
 
-    softmax(where(m, s, -1e9))  =  softmax(s - 1e9 (1 - m))  =  softmax(s any(m) - 3e4 (1 - m))
+A *dead* row is masked throughout. What TensorFlow gives for it depends on the mask:
 
-In a row that is masked throughout, the first two give equal weights. So does the third, by any(m).
+    selected, or added and so large that it rounds the scores away    equal weights
+    added and smaller, such as -1e4                                   the unmasked weights
+    minus infinity                                                    NaN
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import math
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from tftrt_ext.precision import guards, integers
+from tftrt_ext.precision.bounds import Bounds, Interval
 from tftrt_ext.precision.editing import (
+    BOOL,
     FLOAT,
     REARRANGEMENTS,
-    Editor,
+    Ops,
     constant,
     made_by,
     name_of,
+    only_reader,
     operand,
     operands,
+    rank_of,
+    scalar,
 )
-from tftrt_ext.precision.guards import HALF_MAX, HEADROOM
+from tftrt_ext.precision.job import Job
+from tftrt_ext.precision.passes import Mismatch
 
-_ABSORBING = -1e9
-"""Added in float32, a value this low leaves nothing of a score."""
-_LOW = -3e4
-_LARGEST_SCORE = -_LOW / 2 / HEADROOM
-_BOOL = ir.DataType.BOOL
-
-
-class _Masked(NamedTuple):
-    scores: ir.Value
-    flags: ir.Value
-    """Booleans, or zeros and ones."""
-    hides: bool
-    """Whether a flag that is set hides its score, or shows it."""
+_LARGE = 1e4
+_HIDDEN = -3e4
+_NEGLIGIBLE = 1e-6
+_ARITHMETIC = ("Add", "Cast", "Max", "Min", "Mul", "Neg", "Sub", "Where", *REARRANGEMENTS)
+_DEPTH = 16
 
 
-def with_small_masks(
-    model: ir.Model, peaks: Mapping[str, float], keep_float32: Collection[str]
-) -> ir.Model:
-    """An equivalent graph, or the same one.
+@dataclass(frozen=True)
+class Terms:
+    """where(shown, scores, 0) + bias + mask. None stands for a term that is not there."""
 
-    A mask stays if its scores were seen to be large, or if it or its softmax is to stay in FP32.
+    shown: ir.Value | None = None
+    bias: ir.Value | None = None
+    mask: ir.Value | None = None
+    is_only_selected: bool = True
+    """Whether nothing large was added, so that the mask is 0 exactly where a score is shown."""
+    is_multiplied: bool = False
+    """Whether a score that is not shown may have no large mask."""
+
+    def plus(self, ops: Ops, x: ir.Value, order: tuple[int, ...], job: Job, negated: bool) -> Terms:
+        """`order` transposes x into the layout of the terms."""
+        node = x.producer()
+        if abs(scalar(x)) < _NEGLIGIBLE:
+            return self
+        if not is_large(x, job):
+            return replace(self, bias=_sum(ops, self.bias, _moved(ops, x, order), negated))
+        if node and node.op_type == "Transpose" and rank_of(x) == len(order):
+            perm = node.attributes.get_ints("perm", ())
+            return self.plus(ops, operand(node, 0), tuple(perm[a] for a in order), job, negated)
+        if node and node.op_type == "Add" and not all(is_large(y, job) for y in operands(node)):
+            first, second = operands(node)
+            return self.plus(ops, first, order, job, negated).plus(ops, second, order, job, negated)
+        mask = _sum(ops, self.mask, _moved(ops, x, order), negated)
+        return replace(self, mask=mask, is_only_selected=False)
+
+    def selected(
+        self, ops: Ops, flags: ir.Value, fill: ir.Value, order: tuple[int, ...], *, hides: bool
+    ) -> Terms:
+        if constant(fill) is None or Bounds()[fill].high > -_LARGE:
+            raise Mismatch(f"it replaces scores by {fill.name}, which may not hide them")
+        flags, fill = _moved(ops, flags, order), _moved(ops, fill, order)
+        shown = ops.Not(flags) if hides else flags
+        kept = ops.constant(0, fill.dtype) if self.mask is None else self.mask
+        mask = ops.Where(shown, kept, ops.cast(fill, kept.dtype))
+        return replace(self._where(ops, shown), mask=mask)
+
+    def multiplied(self, ops: Ops, flags: ir.Value, order: tuple[int, ...], job: Job) -> Terms:
+        whole = integers.multiples(ops, flags, 1.0, job)
+        if not 0 <= Bounds()[whole].low <= Bounds()[whole].high <= 1:
+            # A mask of integers is taken to be zeros and ones if the data shows nothing else.
+            while node := made_by(flags, *REARRANGEMENTS):
+                flags = operand(node, 0)
+            if job.peaks.get(name_of(flags)) != 1:
+                raise Mismatch(f"it multiplies the scores by {flags.name}, which may be no mask")
+        shown = _moved(ops, ops.Greater(whole, 0), order)
+        mask = None if self.mask is None else ops.Where(shown, self.mask, 0)
+        return replace(
+            self._where(ops, shown), mask=mask, is_only_selected=False, is_multiplied=True
+        )
+
+    def scaled(self, ops: Ops, number: float) -> Terms:
+        bias, mask = (None if x is None else ops.Mul(x, number) for x in (self.bias, self.mask))
+        return replace(self, bias=bias, mask=mask)
+
+    def _where(self, ops: Ops, shown: ir.Value) -> Terms:
+        return replace(
+            self,
+            shown=shown if self.shown is None else ops.And(self.shown, shown),
+            bias=None if self.bias is None else ops.Where(shown, self.bias, 0),
+        )
+
+
+def _moved(ops: Ops, x: ir.Value, order: tuple[int, ...]) -> ir.Value:
+    if list(order) == sorted(order) or not rank_of(x):
+        return x
+    return ops.Transpose(ops.with_rank(x, len(order)), perm=list(order))
+
+
+def _sum(ops: Ops, total: ir.Value | None, x: ir.Value, negated: bool) -> ir.Value:
+    if total is None:
+        return ops.Neg(x) if negated else x
+    return ops.op("Sub" if negated else "Add", total, ops.cast(x, total.dtype))
+
+
+def is_large(value: ir.Value, job: Job) -> bool:
+    return bool(_sizes(value, job))
+
+
+def _sizes(value: ir.Value, job: Job, scale: float = 1.0, depth: int = _DEPTH) -> set[float]:
+    """The large magnitudes that it is made from: of constants, and of inputs in the data."""
+    if not (value.dtype and value.dtype.is_floating_point()):
+        return set()
+    if (array := constant(value)) is not None:
+        sizes = np.abs(array).astype(float) * scale
+        return set(np.unique(sizes[sizes >= _LARGE]).tolist())
+    node = made_by(value, *_ARITHMETIC)
+    if node is None or not depth:
+        peak = job.peaks.get(name_of(value), 0.0) * scale
+        return {peak} if peak >= _LARGE else set()
+    if node.op_type == "Mul":
+        for x, factor in (operands(node), operands(node)[::-1]):
+            if (array := constant(factor)) is not None and array.size == 1:
+                inner = scale * abs(float(array.item()))
+                return _sizes(x, job, inner, depth - 1) or _sizes(factor, job, scale)
+    return {size for x in operands(node) for size in _sizes(x, job, scale, depth - 1)}
+
+
+class Shrunk(NamedTuple):
+    counts: ir.Value | None = None
+    """Where a score matters: for each row, or if that is not enough for each score."""
+    bias: ir.Value | None = None
+    live: ir.Value | None = None
+    """The rows that are not dead."""
+
+
+def shrink(ops: Ops, terms: Terms, like: ir.Value, job: Job, *, ignore_dead_rows: bool) -> Shrunk:
+    """For a softmax that reads a tensor of this type and rank."""
+    bias = None if terms.bias is None else ops.cast(terms.bias, like.dtype)
+    if terms.mask is None:
+        return Shrunk(terms.shown, bias)
+    mask, sizes = ops.with_rank(terms.mask, rank_of(like)), _sizes(terms.mask, job)
+    if not sizes:
+        raise Mismatch("its mask is scaled until it may not hide the scores")
+    assert mask.dtype is not None
+    # From here on, an addition rounds a score to a multiple of 8.
+    absorbing = 8 / float(np.finfo(mask.dtype.numpy()).eps)
+    try:
+        small, live, unabsorbed = _by_levels(ops, mask, min(sizes), absorbing, like, job)
+    except Mismatch as reason:
+        exact = ops.marking(guards.EXACT, f"it computes attention's mask, and {reason}")
+        small, live, unabsorbed = _in_float32(exact, mask, absorbing)
+    small = ops.cast(small, like.dtype)
+    if ignore_dead_rows:
+        return Shrunk(None, small if bias is None else ops.Add(small, bias), live)
+
+    if math.inf in sizes:  # 0 / 0 is NaN, with no such constant for TensorRT to get wrong.
+        small = ops.Div(
+            small, ops.cast(live if len(sizes) == 1 else _finite(ops, mask), like.dtype)
+        )
+    rows = unabsorbed if any(absorbing <= size < math.inf for size in sizes) else None
+    if rows is not None and bias is not None:
+        bias = ops.Where(rows, bias, 0)
+    counts = rows
+    if terms.shown is not None and (terms.is_multiplied or min(sizes) < absorbing):
+        if terms.is_only_selected and len(sizes) == 1:
+            counts = live
+        else:
+            counts = terms.shown if rows is None else ops.And(terms.shown, rows)
+    return Shrunk(counts, small if bias is None else ops.Add(small, bias), live)
+
+
+def _by_levels(
+    ops: Ops, mask: ir.Value, unit: float, absorbing: float, like: ir.Value, job: Job
+) -> tuple[ir.Value, ir.Value, ir.Value]:
+    """The small mask, the live rows, and those whose scores are not rounded away.
+
+    Nearly every mask is a few whole multiples of one number, which integers hold exactly.
     """
-    if not _softmaxes(model.graph, peaks, keep_float32):
-        return model
-    editor = Editor(model)
-    terms: dict[tuple[ir.Value, bool], tuple[ir.Value, ir.Value]] = {}
-    for softmax, (scores, flags, hides) in _softmaxes(editor.graph, peaks, keep_float32):
-        if (flags, hides) not in terms:
-            terms[flags, hides] = _terms(editor, softmax, flags, hides)
-        factor, bias = terms[flags, hides]
-        shape = operand(softmax, 0).shape
-        scaled = editor.insert(softmax, "Mul", [scores, factor], FLOAT, shape)
-        softmax.replace_input_with(0, editor.insert(softmax, "Add", [scaled, bias], FLOAT, shape))
-    return editor.finish()
+    levels = integers.multiples(ops, mask, unit, job)
+    top = ops.largest(levels)
+    small = ops.Where(ops.Less(levels, top), ops.constant(_HIDDEN, like.dtype), 0)
+    live, absorbed = ops.Equal(top, 0), math.ceil(absorbing / unit)
+    return small, live, live if absorbed <= 1 else ops.Greater(top, -absorbed)
 
 
-def _terms(
-    editor: Editor, reader: ir.Node, flags: ir.Value, hides: bool
-) -> tuple[ir.Value, ir.Value]:
-    """The factor `any(m)`, and the bias."""
-    shape, zero = list(flags.shape or ()), np.zeros((), np.float32)
-    if flags.dtype == FLOAT:
-        flags = editor.insert(reader, "Greater", [flags, zero], _BOOL, shape)
-    shown = editor.insert(reader, "Not", [flags], _BOOL, shape) if hides else flags
-    ones = editor.insert(reader, "Cast", [shown], FLOAT, shape, to=int(FLOAT))
-    return (
-        editor.insert(reader, "ReduceMax", [ones], FLOAT, [*shape[:-1], 1], axes=[-1]),
-        editor.insert(reader, "Where", [shown, zero, np.array(_LOW, np.float32)], FLOAT, shape),
-    )
+def _in_float32(ops: Ops, mask: ir.Value, absorbing: float) -> tuple[ir.Value, ir.Value, ir.Value]:
+    mask = ops.cast(mask, FLOAT)
+    top = ops.largest(mask)
+    small = ops.Clip(ops.Sub(mask, top), _HIDDEN, 0)
+    return small, ops.Greater(top, -_LARGE / 2), ops.Less(ops.Abs(top), absorbing)
 
 
-def _softmaxes(
-    graph: ir.Graph, peaks: Mapping[str, float], keep_float32: Collection[str]
-) -> list[tuple[ir.Node, _Masked]]:
-    found = []
-    for node in graph:
-        if node.op_type != "Softmax" or (x := operand(node, 0)).dtype != FLOAT:
-            continue
-        masked = _selected(x) or _added(x)
-        if (
-            masked is not None
-            and not any(step.name in keep_float32 for step in (node, *node.predecessors()))
-            and node.attributes.get_int("axis", -1) in (-1, len(x.shape or ()) - 1)
-            and len(masked.flags.shape or ()) > 0
-            and _is_product(masked.scores)
-            and peaks.get(name_of(masked.scores), 0.0) <= _LARGEST_SCORE
-        ):
-            found.append((node, masked))
-    return found
+def _finite(ops: Ops, mask: ir.Value) -> ir.Value:
+    return ops.GreaterOrEqual(ops.largest(ops.cast(mask, FLOAT)), float(np.finfo(np.float32).min))
 
 
-def _is_product(value: ir.Value) -> bool:
-    """Or a multiple of one. Other scores may be masked because they are NaN, which a sum keeps."""
-    if node := made_by(value, "Mul", "Div"):
-        x, factor = operands(node)
-        if node.op_type == "Mul" and constant(x) is not None:
-            x, factor = factor, x
-        return abs(_scalar(factor)) > 0 and _is_product(x)
-    return made_by(value, "MatMul") is not None
-
-
-def _scalar(value: ir.Value) -> float:
-    """NaN, which fails every comparison, for anything but a finite scalar."""
-    array = constant(value)
-    return array.item() if array is not None and array.ndim == 0 and np.isfinite(array) else np.nan
-
-
-def _selected(value: ir.Value, limit: float = -HALF_MAX) -> _Masked | None:
-    if node := made_by(value, "Where"):
-        for fill in (1, 2):
-            if _scalar(operand(node, fill)) <= limit:
-                return _Masked(operand(node, 3 - fill), operand(node, 0), hides=fill == 1)
-    return None
-
-
-def _added(value: ir.Value) -> _Masked | None:
-    node = made_by(value, "Add")
-    for scores, term in (operands(node), operands(node)[::-1]) if node else ():
-        if (choice := _selected(term, _ABSORBING)) and _scalar(choice.scores) == 0:
-            return choice._replace(scores=scores)
-        product = made_by(term, "Mul")
-        for flags, factor in (operands(product), operands(product)[::-1]) if product else ():
-            if _scalar(factor) <= _ABSORBING and _is_zero_or_one(flags):
-                return _Masked(scores, flags, hides=True)
-    return None
-
-
-def _is_zero_or_one(value: ir.Value) -> bool:
-    if node := made_by(value, "Cast", *REARRANGEMENTS):
-        return _is_zero_or_one(operand(node, 0))
-    if (node := made_by(value, "Sub")) and _scalar(operand(node, 0)) == 1:
-        return _is_zero_or_one(operand(node, 1))
-    return value.dtype == _BOOL
+def second_mask(softmax: ir.Node, terms: Terms) -> ir.Node | None:
+    """The node that zeroes the hidden weights once more, on their way to the second product."""
+    weights = softmax.outputs[0]
+    node = only_reader(weights, "Mul", "Where")
+    mixing = node and only_reader(node.outputs[0], "MatMul")
+    if not (node and mixing and terms.mask) or operand(mixing, 0) is not node.outputs[0]:
+        return None
+    root = next(x for x in operands(node) if x is not weights)
+    while step := made_by(root, "Cast", "Not", "Sub"):
+        root = operand(step, -1)
+    if root.dtype != BOOL or terms.is_multiplied:
+        return None
+    for flag in (0, 1):
+        case = Bounds({root: Interval(flag, flag), weights: Interval(1, 1)})
+        mask, kept = case[terms.mask], case[node.outputs[0]]
+        hides = mask.low == mask.high <= -_LARGE and kept == (0, 0)
+        stays_nan = node.op_type == "Mul" and mask.low == -math.inf
+        if stays_nan or not (hides or (mask == (0, 0) and kept == (1, 1))):
+            return None
+    return node

@@ -5,13 +5,10 @@ The weights stay the float graph's own arrays. TensorRT and ONNX Runtime fold th
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-
 import numpy as np
 import onnx_ir as ir
 
-from tftrt_ext.precision import opset
+from tftrt_ext.precision import passes
 from tftrt_ext.precision.editing import (
     FLOAT,
     Editor,
@@ -22,6 +19,7 @@ from tftrt_ext.precision.editing import (
     operand,
     operands,
 )
+from tftrt_ext.precision.job import Choice, Job, Smoothing
 from tftrt_ext.precision.layers import Layer, as_layer
 from tftrt_ext.precision.placement import place
 
@@ -29,34 +27,17 @@ _FORMATS = {"INT8": (ir.DataType.INT8, 127.0), "FP8": (ir.DataType.FLOAT8E4M3FN,
 _SMALLEST_SCALE = 1e-30
 
 
-@dataclass(frozen=True)
-class Smoothing:
-    """x @ W = (x / factors) @ (factors * W): moves an activation's outliers into the weights."""
-
-    factors: np.ndarray
-    limit: float
-    """The range of x / factors."""
-
-
-@dataclass(frozen=True)
-class Choice:
-    """Which layers to quantize, and with what ranges."""
-
-    layers: tuple[str, ...]
-    ranges: Mapping[str, float]
-    excluded: frozenset[str] = frozenset()
-    """Other nodes, such as adds and pooling, that must read floats."""
-    means: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """Each channel's mean, by tensor, to cancel the shift that rounding the weights causes."""
-    smoothing: Mapping[str, Smoothing] = field(default_factory=dict)
-    """By tensor. Only matrix products read a tensor smoothed."""
-
-
 def quantize(model: ir.Model, choice: Choice, precision: str) -> ir.Model:
-    editor = Editor(model)
-    if precision == "FP8":
-        opset.upgrade(editor, 19)
-    pairs = Pairs(editor, precision, choice)
+    return passes.run([add_pairs], model, Job(precision, choice=choice))
+
+
+def add_pairs(model: ir.Model, job: Job) -> bool:
+    if (choice := job.choice) is None:
+        return False
+    if job.precision == "FP8":
+        passes.upgrade(model, 19)
+    editor = Editor(model, in_place=True)
+    pairs = Pairs(editor, job.precision, choice)
     layers = [layer for name in choice.layers if (layer := as_layer(editor.nodes[name]))]
     placement = place(editor.model, layers, choice.ranges, choice.excluded)
     by_name = {layer.name: layer for layer in layers}
@@ -71,7 +52,7 @@ def quantize(model: ir.Model, choice: Choice, precision: str) -> ir.Model:
             )
     for layer in layers:
         _compute_in_float(editor, layer.node)
-    return editor.finish()
+    return True
 
 
 def weight_scales(weights: np.ndarray, axis: int, largest: float = 127.0) -> np.ndarray:

@@ -174,12 +174,11 @@ def softplus(graph: Builder, x: Value) -> Value:
 
 @lowers("Softmax", dtypes=FLOATS)
 def softmax(graph: Builder, x: Value) -> Value:
+    if heads := layout.unmerged(x):
+        return layout.reshape(softmax(graph, heads), x.shape)
     return graph.add("Softmax", [x], x.shape, axis=x.rank - 1)
 
 
 @lowers("LogSoftmax", dtypes=FLOATS)
 def log_softmax(graph: Builder, x: Value) -> Value:
-    # TensorRT 8.6 takes the logarithm of the softmax, which underflows.
-    shifted = x - arrays.reduce("ReduceMax", x, [x.rank - 1], keep_dims=True)
-    total = arrays.reduce("ReduceSum", graph.op("Exp", shifted), [x.rank - 1], keep_dims=True)
-    return shifted - graph.op("Log", total)
+    return graph.add("LogSoftmax", [x], x.shape, axis=x.rank - 1)

@@ -73,13 +73,20 @@ def reshape(graph: Builder, x: Value, shape: Value) -> Value:
 
 
 def _as_dense(x: Value, shape: Sequence[Dim]) -> Value | None:
-    """reshape(reshape(a, [-1, k]) @ w, [..., n]) = a @ w."""
+    """reshape(reshape(a, [-1, k]) @ w + b, [..., n]) = reshape(a, [..., k]) @ w + b."""
+    if x.op == "Add" and x.rank == 2 and (bias := x.operand(1).const) is not None:
+        is_row = (bias.size,) == bias.shape[-1:] == x.shape[1:] == tuple(shape[-1:])
+        inner = _as_dense(x.operand(), shape) if is_row else None
+        with x.graph.on_behalf_of(x):
+            return inner and inner + x.graph.constant(bias.reshape(-1))
     if x.op != "MatMul" or x.rank != 2 or x.operand().op not in RESHAPES:
         return None
     rows, weight = x.operand().operand(), x.operand(1)
-    if rows.rank < 2 or rows.shape[-1] != weight.shape[0]:
-        return None
     with x.graph.on_behalf_of(x):
+        if rows.rank < 2 or rows.shape[-1] != weight.shape[0]:
+            if len(shape) < 3 or shape[-1] != weight.shape[1]:
+                return None
+            rows = layout.reshape(rows, [*shape[:-1], weight.shape[0]])
         product = arrays.matmul(rows, weight)
     return layout.reshape(product, shape)
 

@@ -10,6 +10,7 @@ readers, where the builder fails.
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import onnx_ir as ir
 
@@ -18,12 +19,15 @@ from tftrt_ext.precision.editing import (
     FLOAT16,
     PRODUCTS,
     Editor,
+    Ops,
     constant,
+    nodes_of,
     op_types,
     operand,
     operands,
     readers,
 )
+from tftrt_ext.precision.job import Job
 
 _BARRIERS = PRODUCTS | op_types("Add DequantizeLinear Div Mul Shape Sub")
 """No QuantizeLinear moves above these."""
@@ -32,20 +36,17 @@ Bounds = tuple[ir.Value, ir.Value | None, ir.Value | None]
 """A tensor, and its lower and upper bound."""
 
 
-def without_clips(model: ir.Model) -> ir.Model:
-    """An equivalent graph, or the same one if no clamp leads to a pair."""
-    if not _clamps(model.graph):
-        return model
-    editor = Editor(model)
-    for node in _clamps(editor.graph):
-        _replace(editor, node)
-    return editor.finish()
+def remove(model: ir.Model, job: Job) -> bool:
+    found, editor = _clamps(model), Editor(model, in_place=True)
+    for node in found:
+        _replace(editor.before(node), node)
+    return bool(found)
 
 
-def _clamps(graph: ir.Graph) -> list[ir.Node]:
+def _clamps(model: ir.Model) -> list[ir.Node]:
     leading: set[ir.Value] = set()
     found = []
-    for node in reversed(graph):
+    for node in reversed(nodes_of(model)):
         leads = node.op_type not in _BARRIERS and not leading.isdisjoint(node.outputs)
         if leads or node.op_type == "QuantizeLinear":
             leading.update(operands(node))
@@ -65,32 +66,24 @@ def _bounds(node: ir.Node) -> Bounds | None:
     return None
 
 
-def _replace(editor: Editor, node: ir.Node) -> None:
-    """The node itself becomes the last step, so that its name and its output's stay."""
+def _replace(ops: Ops, node: ir.Node) -> None:
     bounds = _bounds(node)
     assert bounds is not None
     x, low, high = bounds
     least, most = constant(low), constant(high)
 
-    def insert(op_type: str, inputs: list[ir.Value], dtype: ir.DataType | None = None) -> ir.Value:
-        result = node.outputs[0]
-        return editor.insert(node, op_type, inputs, dtype or result.dtype, result.shape)
+    def select(comparison: str, y: ir.Value, bound: ir.Value) -> tuple[Any, ...]:
+        return "Where", ops.op(comparison, y, bound), bound, y
 
-    def select(comparison: str, y: ir.Value, bound: ir.Value) -> tuple[str, list[ir.Value]]:
-        return "Where", [insert(comparison, [y, bound], ir.DataType.BOOL), bound, y]
-
-    step = "Identity", [x]
+    step: tuple[Any, ...] = "Identity", x
     if low is not None:
         if least is not None and least == 0:
-            step = "Relu", [x]
+            step = "Relu", x
         else:
-            step = ("Max", [x, low]) if len(readers(x)) == 1 else select("Less", x, low)
+            step = ("Max", x, low) if len(readers(x)) == 1 else select("Less", x, low)
     if high is not None and not (most is not None and most >= _saturation(node.outputs[0])):
-        step = select("Greater", x if low is None else insert(*step), high)
-    node.op_type, inputs = step
-    node.resize_inputs(len(inputs))
-    for index, value in enumerate(inputs):
-        node.replace_input_with(index, value)
+        step = select("Greater", x if low is None else ops.op(*step), high)
+    ops.redefine(*step)
 
 
 def _saturation(value: ir.Value) -> float:

@@ -2,35 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 import numpy as np
 import onnx_ir as ir
 
-from tftrt_ext.precision import opset
+from tftrt_ext.precision import guards, passes
 from tftrt_ext.precision.editing import (
     FLOAT,
     FLOAT16,
     Editor,
     constant,
     made_by,
+    nodes_of,
     operand,
 )
+from tftrt_ext.precision.job import Job
 
 _PAIR = ("QuantizeLinear", "DequantizeLinear")
 
 
-def narrow(model: ir.Model, dtype: ir.DataType, float32_nodes: Collection[str]) -> ir.Model:
-    editor = Editor(model)
-    nodes = list(editor.graph)
+def narrow(model: ir.Model, job: Job) -> bool:
+    """Every node that is not pinned."""
+    if job.precision == "FP32":
+        return False
+    dtype = ir.DataType.BFLOAT16 if job.precision == "BF16" else FLOAT16
     if dtype == ir.DataType.BFLOAT16:
-        opset.upgrade(editor, 22)  # The first in which convolution and pooling take it.
-    elif any(node.op_type in _PAIR for node in nodes):
-        opset.upgrade(editor, 19)  # The first in which scales may be halves.
-
-    narrowed = {
-        node for node in nodes if node.name not in float32_nodes and _can_narrow(node, dtype)
-    }
+        passes.upgrade(model, 22)  # The first in which convolution and pooling take it.
+    elif nodes_of(model, *_PAIR):
+        passes.upgrade(model, 19)  # The first in which scales may be halves.
+    editor = Editor(model, in_place=True)
+    nodes = nodes_of(model)
+    narrowed = {n for n in nodes if guards.PIN not in n.metadata_props and _can_narrow(n, dtype)}
     # Weights are prepared and quantized from their full precision. Only the DQ gives 16 bits.
     for node in nodes:
         if node.op_type == "QuantizeLinear" and (chain := _constant_chain(operand(node, 0))):
@@ -55,11 +56,11 @@ def narrow(model: ir.Model, dtype: ir.DataType, float32_nodes: Collection[str]) 
             elif reader.op_type not in ("Shape", "Size"):
                 reader.replace_input_with(index, full)
     _drop_idle_casts(editor)
-    return editor.finish()
+    return True
 
 
 def _can_narrow(node: ir.Node, dtype: ir.DataType) -> bool:
-    if node.op_type in ("Constant", "Shape", "Size"):
+    if node.op_type in ("Constant", "If", "Loop", "Scan", "Shape", "Size"):
         return False
     if node.op_type in _PAIR:
         return dtype == FLOAT16 and constant(node.inputs[1]) is not None
@@ -95,7 +96,7 @@ def _narrow_scales(editor: Editor, nodes: list[ir.Node], narrowed: set[ir.Node])
 
 
 def _drop_idle_casts(editor: Editor) -> None:
-    for node in editor.graph:
+    for node in nodes_of(editor.model):
         result = node.outputs[0]
         is_idle = node.op_type == "Cast" and result.dtype == operand(node, 0).dtype
         if is_idle and not result.is_graph_output():

@@ -1,0 +1,24 @@
+"""The passes that every target starts from."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from tftrt_ext.precision import attention, integers, passes, quantize, softmax
+from tftrt_ext.precision.job import Job
+
+_plain_softmaxes = [passes.rewriting(softmax.Spelled), passes.rewriting(softmax.Shifted)]
+
+
+def plain_softmaxes(model: ir.Model, job: Job) -> bool:
+    if job.precision == "FP32" or job.keep_float32:
+        return False
+    return sum(rewrite(model, job) for rewrite in _plain_softmaxes) > 0
+
+
+PASSES: list[passes.Pass] = [
+    plain_softmaxes,
+    integers.compare_as_integers,
+    attention.respell,
+    quantize.add_pairs,
+]

@@ -1,0 +1,40 @@
+"""All that decides a segment's forms, besides its graph."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Smoothing:
+    """x @ W = (x / factors) @ (factors * W): moves an activation's outliers into the weights."""
+
+    factors: np.ndarray
+    limit: float
+    """The range of x / factors."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Which layers to quantize, and with what ranges."""
+
+    layers: tuple[str, ...]
+    ranges: Mapping[str, float]
+    excluded: frozenset[str] = frozenset()
+    """Other nodes, such as adds and pooling, that must read floats."""
+    means: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """Each channel's mean, by tensor, to cancel the shift that rounding the weights causes."""
+    smoothing: Mapping[str, Smoothing] = field(default_factory=dict)
+    """By tensor. Only matrix products read a tensor smoothed."""
+
+
+@dataclass(frozen=True)
+class Job:
+    precision: str = "FP32"
+    peaks: Mapping[str, float] = field(default_factory=dict)
+    """The largest magnitude that the data gave each watched tensor. See `watching.py`."""
+    choice: Choice | None = None
+    keep_float32: Collection[str] = ()

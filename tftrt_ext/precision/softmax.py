@@ -1,0 +1,46 @@
+"""Softmaxes that a model spells out, or guards against overflow, as the one op that does both."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnx_ir as ir
+from onnxscript import rewriter
+
+from tftrt_ext.precision.editing import constant, rank_of
+
+
+def _over_rows(reduced: ir.Value) -> rewriter.MatchResult:
+    node, result = reduced.producer(), rewriter.MatchResult()
+    assert node is not None
+    given = constant(node.inputs[1]) if len(node.inputs) > 1 else None
+    axes = node.attributes.get_ints("axes", ()) if given is None else given.tolist()
+    if list(axes) != [rank_of(reduced) - 1] or not node.attributes.get_int("keepdims", 1):
+        return result.fail("it does not reduce the last axis alone", node)
+    return result
+
+
+class Spelled(rewriter.RewriteRuleClassBase):
+    def pattern(self, op: Any, x: Any, axes: Any) -> Any:
+        powers = op.Exp(x)
+        return op.Div(powers, op.ReduceSum(powers, axes, _outputs=["total"]))
+
+    def check(self, op: Any, *args: Any, **found: Any) -> rewriter.MatchResult:
+        return _over_rows(found["total"])
+
+    def rewrite(self, op: Any, x: ir.Value, **_: Any) -> Any:
+        return op.Softmax(x, axis=rank_of(x) - 1)
+
+
+class Shifted(rewriter.RewriteRuleClassBase):
+    def pattern(self, op: Any, x: Any, axis: Any) -> Any:
+        return op.Softmax(op.Sub(x, op.ReduceMax(x, _outputs=["top"])), axis=axis)
+
+    def check(self, op: Any, *args: Any, **found: Any) -> rewriter.MatchResult:
+        top = found["top"]
+        if found["axis"].as_int() != rank_of(top) - 1:
+            return rewriter.MatchResult().fail("the softmax is not over the last axis")
+        return _over_rows(top)
+
+    def rewrite(self, op: Any, x: ir.Value, **_: Any) -> Any:
+        return op.Softmax(x, axis=rank_of(x) - 1)

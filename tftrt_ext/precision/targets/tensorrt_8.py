@@ -1,0 +1,103 @@
+"""Small faults of TensorRT 8.6, each avoided by another spelling. New nodes inherit their pins."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnxscript import rewriter
+
+from tftrt_ext.precision import guards, passes
+from tftrt_ext.precision.editing import (
+    BOOL,
+    FLOAT,
+    RESHAPES,
+    Editor,
+    constant,
+    made_by,
+    name_of,
+    nodes_of,
+    operand,
+    rank_of,
+)
+from tftrt_ext.precision.job import Job
+
+
+def float32_nodes(model: ir.Model) -> tuple[str, ...]:
+    """The names to give the builder. It chooses the precision of a pair by itself."""
+    return tuple(
+        name_of(item)
+        for item in guards.pins(model)
+        if isinstance(item, ir.Value)
+        or (
+            item.op_type not in ("QuantizeLinear", "DequantizeLinear")
+            and any(value.dtype in (FLOAT, None) for value in item.outputs)
+        )
+    )
+
+
+def spell_out_log_softmax(model: ir.Model, job: Job) -> bool:
+    """It takes the logarithm of the softmax, which underflows."""
+    found = nodes_of(model, "LogSoftmax")
+    editor = Editor(model, in_place=True)
+    for node in found:
+        ops, x = editor.before(node), operand(node, 0)
+        axis = node.attributes.get_int("axis", -1) % rank_of(x)
+        shifted = ops.Sub(x, ops.largest(x, axis))
+        total = ops.ReduceSum(ops.Exp(shifted), np.array([axis]))
+        ops.redefine("Sub", shifted, ops.Log(total))
+    return bool(found)
+
+
+class _ForeignResidual(rewriter.RewriteRuleClassBase):
+    """It fuses an addition into a product, and then fails to build if the other tensor's free sizes
+    come from another input, as in an LSTM's cell."""
+
+    def pattern(self, op: Any, a: Any, b: Any) -> Any:
+        return op.Add(a, b)
+
+    def check(self, context: Any, a: ir.Value, b: ir.Value) -> rewriter.MatchResult:
+        result = rewriter.MatchResult()
+        if "unrelated_sizes" not in context.root.metadata_props:
+            return result.fail("the sizes of both operands come from the same inputs")
+        return result if _is_product(a) or _is_product(b) else result.fail("it adds no product")
+
+    def rewrite(self, op: Any, a: ir.Value, b: ir.Value) -> Any:
+        negated = op.Neg(b)
+        negated.type, negated.shape = b.type, b.shape
+        return op.Sub(a, negated)
+
+
+def _is_product(x: ir.Value) -> bool:
+    while (node := made_by(x, "Add", *RESHAPES)) and (
+        node.op_type != "Add" or constant(node.inputs[1]) is not None
+    ):
+        x = operand(node, 0)
+    return made_by(x, "Conv", "ConvTranspose", "MatMul") is not None
+
+
+keep_foreign_residuals_apart = passes.rewriting(_ForeignResidual)
+
+
+def reduce_integers_exactly(model: ir.Model, job: Job) -> bool:
+    """Its own kernel rounds integers to float. A selection draws the reduction into its compiler,
+    which does not."""
+    found = [
+        node
+        for node in nodes_of(model, "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum")
+        if (dtype := operand(node, 0).dtype) is not None
+        and dtype.is_integer()
+        and not _is_selected(operand(node, 0))
+    ]
+    editor = Editor(model, in_place=True)
+    for node in found:
+        ops, x = editor.before(node), operand(node, 0)
+        node.replace_input_with(0, ops.Where(ops.Equal(x, 0), 0, x))
+    return bool(found)
+
+
+def _is_selected(x: ir.Value) -> bool:
+    while x.dtype != BOOL and (node := made_by(x, "Cast", "Expand", "Transpose", *RESHAPES)):
+        x = operand(node, 0)
+    return x.dtype == BOOL or constant(x) is not None or made_by(x, "Where") is not None

@@ -1,0 +1,44 @@
+"""The tensors whose largest magnitudes the passes want to know from the data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from tftrt_ext.precision.editing import (
+    BOUNDED,
+    FLOAT,
+    PRODUCTS,
+    REARRANGEMENTS,
+    constant,
+    name_of,
+    nodes_of,
+    operands,
+)
+
+_FRACTION = "{}/fraction"
+
+
+def tensors(model: ir.Model) -> list[str]:
+    """Those that can exceed their inputs' magnitude."""
+    graph = model.graph
+    skipped = BOUNDED | REARRANGEMENTS | {"Concat", "Constant", "MaxPool", "Pad", "Relu"}
+    values = [*graph.inputs]
+    values += [value for node in graph if node.op_type not in skipped for value in node.outputs]
+    values += [value for node in graph if node.op_type in PRODUCTS for value in operands(node)]
+    floats = (
+        name_of(value) for value in values if value.dtype == FLOAT and constant(value) is None
+    )
+    return list(dict.fromkeys(floats))
+
+
+def fractions(model: ir.Model) -> dict[str, str]:
+    """The inputs that may be masks, each under the name for the peak of its fractional part."""
+    inputs = model.graph.inputs if nodes_of(model, "Softmax") else ()
+    return {_FRACTION.format(x.name): name_of(x) for x in inputs if x.dtype == FLOAT}
+
+
+def was_whole(value: ir.Value, peaks: Mapping[str, float]) -> bool:
+    """Whether it is an input in which the data had nothing but 0, 1 and -1."""
+    return peaks.get(_FRACTION.format(value.name)) == 0 and peaks.get(name_of(value)) == 1
