@@ -46,6 +46,7 @@ def convert(
     _check_html(html)
     signatures = conversion.inputs()
     made_up = inputs.make_up(signatures)
+    conversion.headroom = not made_up  # --shape states the limits.
     data = inputs.no_larger_than(made_up).read(signatures)
     if not (data or made_up) and (to.warmup or options["never_slower"]):
         raise InputError("--warmup and --never-slower need requests. Pass --data or --shape.")

@@ -94,8 +94,9 @@ def convert(
     tag: Tags = None,
     signature: Signatures = None,
     strategy: Annotated[
-        str, Option(help="Range, Optimal, Range+Optimal, ImplicitBatchModeCompatible or Traffic.")
-    ] = "Range",
+        str,
+        Option(help="Auto, Range, Optimal, Range+Optimal, ImplicitBatchModeCompatible or Traffic."),
+    ] = "Auto",
     dynamic_shape: Annotated[
         bool, Option(help="Let more than the batch vary in an engine.")
     ] = True,

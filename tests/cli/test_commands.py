@@ -23,7 +23,9 @@ from tftrt_ext_cli import console, diagnosis, main
 def int8(cli, models, tmp_path_factory):
     folder = tmp_path_factory.mktemp("int8") / "model"
     flags = "--precision", "int8", "--data", models / "images.npy", "--optimization-level", 0
-    return folder, cli.json("convert", models / "split", folder, *flags, "--warmup")
+    return folder, cli.json(
+        "convert", models / "split", folder, *flags, "--warmup", "--strategy", "Range"
+    )
 
 
 def test_help_does_not_import_tensorflow():
@@ -39,6 +41,14 @@ def test_convert_builds_verifies_times_and_saves_its_report(cli, int8):
     assert [row["shapes"]["images"][0] for row in report["speed"]["requests"]] == [8, 32]
     assert cli.json("inspect", folder) == report
     assert "plan of" in cli("inspect", folder).stdout
+
+
+def test_by_default_the_commonest_shapes_get_engines_of_their_own(cli, models, tmp_path):
+    data = "--data", models / "images.npy"
+    (engine,) = cli.json("convert", models / "whole", tmp_path / "m", *data)["engines"]
+    batches = [profile["text"].split(",")[0] for profile in engine["profiles"]]
+    assert batches == ["[8", "[32", "[1..3", "[1..48"]
+    assert cli.json("verify", tmp_path / "m", "--shape", "40x16x16x3")["passed"]
 
 
 def test_the_manual_names_every_key_of_the_report(int8):
@@ -67,7 +77,7 @@ def test_inspect_of_an_original_says_what_would_stay_out(cli, models):
 def test_shapes_stand_in_for_data_but_not_for_calibration(cli, models, tmp_path):
     shape = "--shape", "images=1x8x8x3..4x32x32x3"
     report = cli.json("convert", models / "whole", tmp_path / "a", *shape, "--no-measure")
-    assert report["engines"][0]["profiles"][0]["text"] == "[1..4, 8..32, 8..32, 3]"
+    assert report["engines"][0]["profiles"][-1]["text"] == "[1..4, 8..32, 8..32, 3]"
     assert cli.json("verify", tmp_path / "a", "--shape", "2x9x9x3")["passed"]
     message = cli.error("convert", models / "whole", tmp_path / "b", *shape, "--precision", "int8")
     assert "needs real data: pass --data" in message and not (tmp_path / "b").exists()
@@ -121,7 +131,16 @@ def test_bench_needs_only_the_converted_model(cli, int8):
 
 def test_rebuild_makes_plans_from_the_stored_ranges(cli, models, tmp_path):
     flags = "--precision", "int8", "--data", models / "images.npy", "--no-plans", "--no-measure"
-    cli("convert", models / "whole", tmp_path / "m", *flags, "--optimization-level", 0)
+    cli(
+        "convert",
+        models / "whole",
+        tmp_path / "m",
+        *flags,
+        "--optimization-level",
+        0,
+        "--strategy",
+        "Range",
+    )
     before = support.call(tmp_path / "m", nets.images(2, 16))
     (engine,) = cli.json("rebuild", tmp_path / "m")["engines"]
     assert engine["precision"] == "INT8" and len(engine["profiles"][0]["plans"]) == 1

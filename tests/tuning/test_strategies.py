@@ -72,3 +72,11 @@ def test_traffic_covers_what_it_saw_within_the_limit(counts, limit):
     assert len(chosen) == min(limit, len(counts))
     assert all(profile.fits(profile.opt) for profile in chosen)
     assert all(any(profile.fits((dims,)) for profile in chosen) for dims in counts)
+
+
+def test_no_shape_between_the_seen_ones_is_left_without_a_range():
+    seen = {((1, 16),): 1, ((4, 64),): 1, ((8, 128),): 1}
+    with pytest.warns(TftrtWarning):
+        merged = profiles(seen, "Range+Optimal", limit=2)
+    for chosen in (profiles(seen, "Traffic"), merged):
+        assert any(profile.fits(((2, 100),)) for profile in chosen)

@@ -11,7 +11,7 @@ from typing import Any
 
 from tftrt_ext import calibration, options, report
 from tftrt_ext.core.graph import TensorSpec
-from tftrt_ext.core.segments import EngineOptions
+from tftrt_ext.core.segments import EngineOptions, Segment
 from tftrt_ext.data import warmup as warmup_file
 from tftrt_ext.data.sources import Data
 from tftrt_ext.errors import InputError, StateError, TftrtWarning
@@ -21,7 +21,7 @@ from tftrt_ext.measure.staged import Staged
 from tftrt_ext.partition import planning
 from tftrt_ext.savedmodel import output
 from tftrt_ext.savedmodel.source import Source
-from tftrt_ext.tuning import race, strategies
+from tftrt_ext.tuning import race, sizes, strategies
 
 
 @dataclass(kw_only=True, eq=False)
@@ -37,6 +37,8 @@ class Conversion:
     never_slower: bool
     backend: str | None
     timing_cache: str | os.PathLike[str] | None
+    headroom: bool = True
+    """Whether profiles may reach beyond the shapes that were seen."""
 
     _planned: planning.ModelPlan | None = None
     """In float, with no profiles. Each build starts from it."""
@@ -69,7 +71,7 @@ class Conversion:
             for_ranges = self.data(ranges, "calibration_input_fn", stack) or self._calibration_data
             if not (made_up and self.settings.quantizes):
                 for_ranges = for_ranges or for_shapes
-            self._prepare(for_shapes or for_ranges, for_ranges, with_plans=True)
+            self._prepare(for_shapes or for_ranges, for_ranges, with_plans=True, made_up=made_up)
 
     def save(self, destination: Path, *, plans: bool, warmup: bool) -> None:
         self.staged("save")
@@ -151,7 +153,12 @@ class Conversion:
         return plan
 
     def _prepare(
-        self, for_shapes: Data | None, for_ranges: Data | None, *, with_plans: bool = False
+        self,
+        for_shapes: Data | None,
+        for_ranges: Data | None,
+        *,
+        with_plans: bool = False,
+        made_up: bool = False,
     ) -> None:
         """Profiles, then precision, then plans. A failure leaves the conversion as it was."""
         plan, settings, requests = self._plan(for_shapes), self.settings, Requests()
@@ -163,10 +170,13 @@ class Conversion:
                     "build() needs data to see shapes in. Pass input_fn or calibration_input_fn."
                 )
             segments = [
-                strategies.with_profiles(s, seen.get(s.name, {}), self.strategy, self.max_profiles)
+                sizes.with_equal_sizes(plan, s, seen.get(s.name, {}), eight_bits=settings.quantizes)
                 for s in plan.segments
             ]
-            segments = calibration.apply(staged, segments, for_ranges, seen, settings)
+            segments = [self._with_profiles(segment, seen) for segment in segments]
+            segments = calibration.apply(
+                staged, segments, for_ranges, seen, settings, made_up=made_up
+            )
         if with_plans:
             engines.warn_of_unreached(segments, quantized=settings.quantizes)
             segments = engines.with_plans(
@@ -174,8 +184,16 @@ class Conversion:
                 backend=self.backend,
                 timing_cache=self.timing_cache,
                 must_build=self.require_full,
+                # Only the builder knows for certain which unseen shapes a graph accepts.
+                second_try=lambda segment: self._with_profiles(segment, seen, headroom=False),
             )
         plan = replace(plan, segments=tuple(segments))
         if with_plans and self.never_slower:
             plan = race.keep_winners(plan, requests)
         self._staged, self._requests, self._is_ready = Staged(plan), requests, True
+
+    def _with_profiles(self, segment: Segment, seen: SeenShapes, headroom: bool = True) -> Segment:
+        shapes: strategies.Seen = seen.get(segment.name, {})
+        return strategies.with_profiles(
+            segment, shapes, self.strategy, self.max_profiles, headroom=headroom and self.headroom
+        )

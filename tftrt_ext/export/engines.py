@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import tempfile
-import warnings
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from tftrt_ext import bundle, progress, runtime
+from tftrt_ext import progress, runtime
 from tftrt_ext.core.segments import Plan, Segment
-from tftrt_ext.errors import InputError, TftrtWarning
+from tftrt_ext.errors import InputError, StateError, warn
+from tftrt_ext.export import inspection, writing
 
 
 def check_backend(name: str | None) -> str | None:
@@ -24,12 +23,10 @@ def warn_of_unreached(segments: Sequence[Segment], *, quantized: bool) -> None:
     for segment in segments:
         if not segment.profiles:
             floats = quantized and segment.precision not in ("INT8", "FP8")
-            warnings.warn(
+            warn(
                 f"The data never reached {segment.name}, or only with empty tensors, so it has no "
                 f"profile{' and stays in float' if floats else ''}. Give data for each "
-                "signature and branch.",
-                TftrtWarning,
-                stacklevel=5,
+                "signature and branch."
             )
 
 
@@ -39,41 +36,74 @@ def with_plans(
     backend: str | None = None,
     timing_cache: str | os.PathLike[str] | None = None,
     must_build: bool = False,
+    second_try: Callable[[Segment], Segment] = lambda segment: segment,
 ) -> list[Segment]:
-    """A profile that the builder refuses gets no plan, and a message in its `build_errors`."""
+    """A profile that the builder refuses gets no plan, and a message in its `build_errors`.
+
+    Before that, `second_try` may give its segment other profiles.
+    """
     if not any(segment.profiles for segment in segments):
         return list(segments)
     if (backend or runtime.default_backend()) is None:
-        warnings.warn(
+        warn(
             "There is a GPU but no TensorRT, so no plans were built, and here the model runs on "
-            "TensorFlow's own kernels. Install it with: pip install tensorrt",
-            TftrtWarning,
-            stacklevel=4,
+            "TensorFlow's own kernels. Install it with: pip install tensorrt"
         )
         return list(segments)
+
+    def build(loaded: runtime.Loaded, segment: Segment) -> Segment:
+        results = runtime.build_plans(
+            loaded, segment.name, backend=backend, timing_cache=timing_cache
+        )
+        plans = tuple(result for result in results if isinstance(result, Plan))
+        return dataclasses.replace(segment, plans=plans).with_records(
+            build_errors=tuple(
+                f"the builder refused profile {profile}: {result}"
+                for profile, result in zip(segment.profiles, results, strict=True)
+                if isinstance(result, str)
+            ),
+            plan_contents=tuple(
+                inspection.contents(segment, plan, _layers(loaded, segment, plan, backend))
+                for plan in plans
+                if plan.target.startswith("tensorrt")
+            ),
+        )
+
     built = []
     with (
-        tempfile.TemporaryDirectory(prefix="tftrt-") as folder,
-        runtime.load(bundle.write(Path(folder) / "bundle", segments)) as loaded,
+        writing.loaded(segments) as loaded,
         progress.bar(segments, "Building engines", unit="node") as pending,
     ):
         for segment in pending:
-            results = runtime.build_plans(
-                loaded, segment.name, backend=backend, timing_cache=timing_cache
-            )
-            built.append(_with_results(segment, results, must_build))
+            done = build(loaded, segment)
+            if (
+                done.records.build_errors
+                and (other := second_try(segment)).profiles != done.profiles
+            ):
+                with writing.loaded([other]) as alone:
+                    done = build(alone, other)
+            _judge(done, must_build)
+            built.append(done)
     return built
 
 
-def _with_results(segment: Segment, results: Sequence[Plan | str], must_build: bool) -> Segment:
-    errors = [
-        f"the builder refused profile {profile}: {result}"
-        for profile, result in zip(segment.profiles, results, strict=True)
-        if isinstance(result, str)
-    ]
-    for error in errors:
+def _layers(loaded: runtime.Loaded, segment: Segment, plan: Plan, backend: str | None) -> list[Any]:
+    try:
+        return runtime.inspect_plan(loaded, segment.name, plan, backend=backend)["Layers"]
+    except StateError:  # TensorRT-RTX builds plans where there is no GPU to load them on.
+        return []
+
+
+def _judge(segment: Segment, must_build: bool) -> None:
+    for error in segment.records.build_errors:
         if must_build:
             raise InputError(f"require_full_conversion is set, but for {segment.name} {error}")
-        warnings.warn(f"{segment.name}: {error}", TftrtWarning, stacklevel=5)
-    plans = tuple(result for result in results if isinstance(result, Plan))
-    return dataclasses.replace(segment, plans=plans).with_records(build_errors=tuple(errors))
+        warn(f"{segment.name}: {error}")
+    wide = [found for found in segment.records.plan_contents if (found.float32_share or 0) > 0.5]
+    if wide and segment.precision != "FP32":
+        cause = inspection.why_mostly_float32(segment, segment.plans[0].target)
+        warn(
+            f"{segment.name} was asked to be {segment.precision}, but {wide[0].float32_share:.0%} "
+            f"of the weights of its plan for {segment.profiles[wide[0].profile]} are in FP32, by "
+            f"{wide[0].read_from}. {cause}"
+        )

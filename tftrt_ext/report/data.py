@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tftrt_ext.core.segments import Segment
+from tftrt_ext.export import inspection
 from tftrt_ext.partition.planning import FunctionPlan, ModelPlan
 from tftrt_ext.partition.regions import partition
 from tftrt_ext.report import work
@@ -57,8 +58,11 @@ def describe(plan: ModelPlan, examples: Mapping[str, work.InputShapes]) -> Repor
 def describe_engine(segment: Segment) -> dict[str, Any]:
     records, total = segment.records, segment.records.multiply_adds
     plans = defaultdict(list)
+    contents = {found.profile: dataclasses.asdict(found) for found in records.plan_contents}
     for plan in segment.plans:
-        plans[plan.profile].append({"target": plan.target, "bytes": len(plan.data)})
+        holds = {k: v for k, v in contents.get(plan.profile, {}).items() if k != "profile"}
+        plans[plan.profile].append({"target": plan.target, "bytes": len(plan.data), **holds})
+    target = segment.plans[0].target if segment.plans else ""
     return {
         "name": segment.name,
         "precision": segment.precision,
@@ -82,6 +86,11 @@ def describe_engine(segment: Segment) -> dict[str, Any]:
             for layer in records.layers
             if not layer.quantized
         ],
+        "float32_nodes": [
+            {"reason": reason, "nodes": nodes}
+            for reason, nodes in inspection.pins(segment, target).items()
+        ],
+        "attention": inspection.attentions(segment),
         "budget": _plain(records.budget),
         "timing": _plain(records.timing),
     }

@@ -54,8 +54,24 @@ def tensors(bindings: Sequence[Mapping[str, Any]]) -> str:
 
 
 def plans(profile: Mapping[str, Any]) -> str:
-    found = [f"plan of {size(plan['bytes'])} for {plan['target']}" for plan in profile["plans"]]
-    return "; ".join(found) or "no plan, so it is built at run time"
+    return "; ".join(map(_plan, profile["plans"])) or "no plan, so it is built at run time"
+
+
+def _plan(plan: Mapping[str, Any]) -> str:
+    parts = [f"plan of {size(plan['bytes'])} for {plan['target']}"]
+    if plan.get("float32_share") is not None:
+        parts.append(f"{percent(plan['float32_share'])} of its weights in FP32")
+    if plan.get("fuses_attention") is not None:
+        parts.append(f"attention {'fused' if plan['fuses_attention'] else 'not fused'}")
+    return ", ".join(parts)
+
+
+def float32_notes(engine: Mapping[str, Any]) -> Iterator[str]:
+    for group in engine["float32_nodes"]:
+        nodes = group["nodes"]
+        yield f"{count(len(nodes), 'node')} in FP32, such as {nodes[0]}: {group['reason']}"
+    left = {entry["left_because"]: entry["node"] for entry in reversed(engine["attention"])}
+    yield from (f"attention is left as it is at {node}: {why}" for why, node in left.items() if why)
 
 
 def tuning(profile: Mapping[str, Any]) -> str:
@@ -158,6 +174,7 @@ def _engine(engine: Mapping[str, Any], detailed: bool) -> Iterator[str]:
             by_reason.setdefault(layer["reason"], []).append(layer["node"])
         for reason, nodes in by_reason.items():
             yield f"  {count(len(nodes), 'layer')} in float, such as {nodes[0]}: {reason}"
+        yield from (f"  {note}" for note in float32_notes(engine))
     if timing := engine["timing"]:
         ours, theirs = figure(timing["engine_ms"]), figure(timing["original_ms"])
         yield f"  {ours} ms, against {theirs} ms for its ops"

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tftrt_ext.core.profiles import Profile, Shapes
 from tftrt_ext.core.segments import Binding, Segment
-from tftrt_ext.errors import InputError, TftrtWarning
-from tftrt_ext.tuning import traffic
+from tftrt_ext.errors import InputError, warn
+from tftrt_ext.tuning import auto, traffic
 
 Seen = Mapping[Shapes, int]
 
-STRATEGIES = ("Range", "Optimal", "Range+Optimal", "ImplicitBatchModeCompatible", "Traffic")
+STRATEGIES = ("Range", "Optimal", "Range+Optimal", "ImplicitBatchModeCompatible", "Traffic", "Auto")
 BATCH_ONLY = "batch only"
 """Stands for the strategy when `use_dynamic_shape` is off."""
 
@@ -32,24 +32,32 @@ def select(use_dynamic_shape: bool | None, name: object) -> str:
     )
 
 
-def with_profiles(segment: Segment, seen: Seen, strategy: str, limit: int) -> Segment:
+def with_profiles(
+    segment: Segment, seen: Seen, strategy: str, limit: int, *, headroom: bool = True
+) -> Segment:
+    """Without `headroom`, `Auto` stays within the shapes that were seen."""
     usable = {
         shapes: n
         for shapes, n in seen.items()
         if _can_run(segment.inputs, shapes) and segment.conditions.hold(shapes)
     }
+    if strategy == "Auto" and usable:
+        one_row = functools.partial(_batch_of_one, segment.inputs)
+        profiles = auto.choose(segment, usable, limit, one_row, headroom=headroom)
+        options = dataclasses.replace(
+            segment.options, pads_batch=segment.records.has_independent_rows
+        )
+        return dataclasses.replace(segment, profiles=tuple(profiles), plans=(), options=options)
     profiles = choose(segment.inputs, usable, strategy, limit)
     if len(profiles) > limit:
-        warnings.warn(
+        warn(
             f"{segment.name} would get {len(profiles)} profiles, and each plan repeats the "
-            f"weights. They are merged into at most {limit} ranges; raise max_profiles for more.",
-            TftrtWarning,
-            stacklevel=4,
+            f"weights. They are merged into at most {limit} ranges; raise max_profiles for more."
         )
         for profile in profiles:  # So that the merged ranges cover the same small batches.
             if profile.min != profile.max and strategy != "Range+Optimal":
                 usable.setdefault(profile.min, 0)
-        profiles = traffic.cover(usable, limit)
+        profiles = traffic.without_holes(traffic.cover(usable, limit))
     return dataclasses.replace(segment, profiles=tuple(profiles), plans=())
 
 
@@ -69,7 +77,7 @@ def choose(inputs: Sequence[Binding], seen: Seen, strategy: str, limit: int) -> 
         case "ImplicitBatchModeCompatible":
             return [Profile(_batch_of_one(inputs, shapes), shapes, shapes) for shapes in ascending]
         case "Traffic":
-            return traffic.cover(seen, limit)
+            return traffic.without_holes(traffic.cover(seen, limit))
     by_rest = defaultdict(list)
     for shapes in ascending:
         by_rest[_batch_of_one(inputs, shapes)].append(shapes)

@@ -3,7 +3,6 @@
 An engine runs best at the shape that it was tuned for. So a request is taken to cost its size
 times its distance from that shape, summed over the dimensions on a log scale. Starting from one
 range around everything, the cut that lowers the total cost most is made, until there are enough.
-The ranges tile the first one, so a shape between two observed ones still has an engine.
 """
 
 from __future__ import annotations
@@ -30,7 +29,8 @@ class _Range:
     high: np.ndarray
 
 
-def cover(seen: Mapping[Shapes, int], limit: int) -> list[Profile]:
+def cover(seen: Mapping[Shapes, float], limit: int) -> list[Profile]:
+    """Ranges that hold every seen shape, the largest last."""
     shapes = sorted(seen)
     points = np.array([list(itertools.chain(*entry)) for entry in shapes], np.int64)
     sizes = [sum(abs(math.prod(dims)) for dims in entry) for entry in shapes]
@@ -45,14 +45,25 @@ def cover(seen: Mapping[Shapes, int], limit: int) -> list[Profile]:
         ranges[index : index + 1] = halves
         cuts[index : index + 1] = map(_best_cut, halves)
 
-    def nested(row: np.ndarray) -> Shapes:
-        values = iter(row.tolist())
-        return tuple(tuple(itertools.islice(values, len(dims))) for dims in shapes[0])
-
     return [
-        Profile(nested(r.low), nested(_tuning(r.points, r.weights)[1]), nested(r.high))
+        Profile(
+            *(nested(row, shapes[0]) for row in (r.low, _tuning(r.points, r.weights)[1], r.high))
+        )
         for r in ranges
     ]
+
+
+def without_holes(profiles: list[Profile]) -> list[Profile]:
+    """The last range takes over every shape that lies between the others."""
+    *others, last = profiles
+    low = np.min([list(itertools.chain(*profile.min)) for profile in profiles], 0)
+    high = np.max([list(itertools.chain(*profile.max)) for profile in profiles], 0)
+    return [*others, Profile(nested(low, last.opt), last.opt, nested(high, last.opt))]
+
+
+def nested(row: np.ndarray, like: Shapes) -> Shapes:
+    values = iter(row.tolist())
+    return tuple(tuple(itertools.islice(values, len(dims))) for dims in like)
 
 
 def _tuning(points: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:

@@ -1,0 +1,34 @@
+"""Transformers as their libraries write them leave FP32, and TensorRT fuses their attention."""
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from benchmarks import library
+from tests import support
+from tests.precision import half
+
+FAMILIES = [name for name in library.NAMES if name.startswith(("hf_", "hub_"))]
+# They have norms that are written out, or rotary positions.
+WITH_PINS = ("hf_t5", "hf_whisper", "hub_llama")
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family(name, tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+    source = tmp_path / "model"
+    library.build(name, library.TINY).save(source, states=True)
+    batches = [
+        library.request(name, library.TINY, rows, length) for rows, length in ((2, 16), (3, 24))
+    ]
+    converted = support.convert(source, batches, precision_mode="FP16", backend="tensorrt-rtx")
+
+    (segment,) = (s for s in support.segments_of(converted) if half.heavy_types(s.forms["strong"]))
+    assert bool(segment.forms["weak"].float32_nodes) == (name in WITH_PINS)
+    (plan,) = segment.records.plan_contents
+    assert plan.fuses_attention and plan.float32_share == 0
+    expected = support.call(source, batches[1])["output"]
+    for form in {"strong", "attention"} & segment.forms.keys():
+        assert half.heavy_types(segment.forms[form]) == {ir.DataType.FLOAT16}
+        actual = half.call(converted, batches[1], form)["output"]
+        assert np.isfinite(actual).all() and support.relative_error(actual, expected) < 0.005

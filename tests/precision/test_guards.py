@@ -1,0 +1,103 @@
+"""FP32 is kept only where a range demands it, and each pin has its reason."""
+
+import re
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+import tensorflow as tf
+
+from tests import nets, support
+from tests.precision import half
+from tftrt_ext import precision, report
+
+X = nets.normal(8, 64)
+W = nets.normal(64, 64) / 8
+IDS = np.int32(np.arange(8 * 64).reshape(8, 64) % 2)
+TINY = nets.normal(64) * 1e-6
+
+
+def positions(x):
+    return tf.range(tf.shape(x)[0], dtype="float32")[:, None]
+
+
+# Each is a function of a layer's output and some zeros and ones.
+FREE = {
+    "a tiny bias": lambda y, n: y + TINY,
+    "a tiny scale of a branch": lambda y, n: y + tf.nn.relu(y) * 1e-6,
+    "a tanh GELU that overflows inside": lambda y, n: tf.nn.gelu(y * 200, approximate=True) / 200,
+    "a mask of integers": lambda y, n: y * tf.cast(n, "float32"),
+    "a clamped integer": lambda y, n: y + tf.cast(tf.clip_by_value(n * 9, 0, 5), "float32"),
+    "positions that are compared": lambda y, n: tf.where(positions(y) + 1 > 3, y, 0.0),
+    "a squared activation": lambda y, n: tf.square(tf.nn.relu(y)),
+}
+PINNED = {
+    "an epsilon": (lambda y, n: y / (tf.cast(n > 5, "float32") + 1e-9) * 1e-9, "too (small|large)"),
+    "a large integer": (lambda y, n: y + tf.cast(n * 70001, "float32") / 7e4, "integers|too large"),
+    "a root mean square": (
+        lambda y, n: y * 40 * tf.math.rsqrt(tf.reduce_mean(tf.square(y * 40), -1, keepdims=True)),
+        "squares",
+    ),
+    "a phase": (lambda y, n: y * tf.sin(positions(y) * 1234.567), "Sin"),
+    "a polynomial of mixed signs": (
+        lambda y, n: tf.tanh((z := y * 300) * z * z * 1e-2 - z * z * 1e-2),
+        "too large",
+    ),
+}
+
+
+def converted(folder, function, scale=1):
+    specs = tf.TensorSpec([None, 64], "int32", "n"), tf.TensorSpec([None, 64], name="x")
+    source = support.save_function(folder / "m", lambda n, x: {"y": function(x @ W, n) @ W}, *specs)
+    result = support.convert(source, [{"n": IDS, "x": X}], precision_mode="FP16")
+    batch = {"n": IDS, "x": X * scale}
+    error = support.relative_error(half.call(result, batch)["y"], support.call(source, batch)["y"])
+    return *support.segments_of(result), error
+
+
+@pytest.mark.parametrize("name", FREE)
+def test_what_needs_no_fp32(name, tmp_path):
+    segment, error = converted(tmp_path, FREE[name], scale=3)
+    assert not segment.forms["weak"].float32_nodes and error < 0.005
+
+
+@pytest.mark.parametrize("name", PINNED)
+def test_what_needs_fp32_and_why(name, tmp_path):
+    function, reason = PINNED[name]
+    segment, error = converted(tmp_path, function, scale=3)
+    assert segment.forms["weak"].float32_nodes and error < 0.005
+    groups = report.describe_engine(segment)["float32_nodes"]
+    assert any(re.search(reason, group["reason"]) for group in groups)
+
+
+def test_a_norms_statistics_are_safe_where_nothing_widens_them(tmp_path):
+    def norm(y, n):
+        mean, variance = tf.nn.moments(y, [1], keepdims=True)
+        return (y - mean) / tf.sqrt(variance + 1e-12)
+
+    segment, error = converted(tmp_path, norm, scale=1000)
+    (node,) = (n for n in segment.forms["strong"].model.graph if n.op_type == "LayerNormalization")
+    assert node.inputs[0].dtype == ir.DataType.FLOAT and error < 0.005
+    assert not segment.forms["weak"].float32_nodes
+
+
+def test_passes_see_nested_graphs():
+    model = ir.from_onnx_text("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        g (float[4, 8] x, bool c) => (float[4, 8] y) {
+            y = If (c) <
+                then_branch = a () => (float[4, 8] p) { r = Relu(x)  p = LogSoftmax<axis = 1>(r) },
+                else_branch = b () => (float[4, 8] q) { q = Tanh(x) }
+            >
+        }""")
+    for step in (ir.passes.common.NameFixPass(), ir.passes.common.ShapeInferencePass()):
+        model = step(model).model
+    for index, node in enumerate(model.graph.all_nodes()):
+        node.name = f"node{index}"
+    forms = precision.forms(model, "FP16")
+    for form in forms.values():
+        onnx.checker.check_model(ir.to_proto(form.model), full_check=True)
+    types = {n.op_type: n.outputs[0].dtype.name for n in forms["strong"].model.graph.all_nodes()}
+    assert (types["Relu"], types["Tanh"], types["LogSoftmax"]) == ("FLOAT16", "FLOAT16", "FLOAT")
+    assert "LogSoftmax" not in {node.op_type for node in forms["weak"].model.graph.all_nodes()}
