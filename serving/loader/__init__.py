@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shlex
 import subprocess
 import tempfile
 from collections import Counter
@@ -32,7 +33,8 @@ def compiled():
             "-l:libtensorflow_cc.so.2",
             *tf.sysconfig.get_link_flags(),
         ]
-        command = [os.environ.get("CXX", "c++"), "-O1", "-DNDEBUG", *flags, SOURCE, *libraries]
+        compiler = shlex.split(os.environ.get("CXX", "c++"))
+        command = [*compiler, "-O1", "-DNDEBUG", *flags, SOURCE, *libraries]
         subprocess.run([*command, "-ldl", "-o", partial], check=True)
         partial.replace(program)
     return program

@@ -28,7 +28,7 @@ def test_everything_comes_back(tmp_path):
     stored = (WEIGHTS.T, np.float16(3), np.zeros((0, 3), bool), np.ones(4, ml_dtypes.bfloat16))
     segment = dense(
         profiles=(batches(1), batches(2, 9)),
-        plans=(Plan(1, "some 1.2.3 target", b"plan"),),
+        plans=(Plan(1, "some 1.2.3 target", b"plan", 1),),
         fallback_weights=stored,
         precision="FP16",
         needs_int64=True,
@@ -39,7 +39,7 @@ def test_everything_comes_back(tmp_path):
     segment = dataclasses.replace(
         segment,
         forms={"float": Form(model), "weak": Form(model, ("node_p",))},
-        options=EngineOptions(False, 5, True, 2**40, 1, True, False, True, True),
+        options=EngineOptions(False, 5, True, 2**40, 1, True, False, True, True, 30, True),
         conditions=Conditions().with_equal((0, 0), (0, 1)),
     )
     written = bundle.write(tmp_path / "bundle", [dense(), segment])
@@ -138,6 +138,7 @@ def test_both_readers_refuse_damage_and_name_the_file(tmp_path, damage, message)
         {"profiles": (Profile.exact(((1, 32), (1,))),)},
         {"profiles": (batches(4, 2),)},
         {"plans": (Plan(0, "a", b"b"),)},
+        {"profiles": (batches(1),), "plans": (Plan(0, "a", b"b", 1),)},
         {"optimization_level": 6},
         {"conditions": Conditions().with_equal((0, 0), (1, 0))},
         {"conditions": Conditions().with_equal((0, 0), (0, 2))},

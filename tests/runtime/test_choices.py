@@ -55,7 +55,7 @@ def telling(*sizes, **fields):
         y = Neg(x) n = Shape(i) ran = Add(i, n) }"""
     bounds = [size if isinstance(size, tuple) else (size, size) for size in sizes]
     profiles = tuple(Profile(*(((n, 2), (n,)) for n in (a, b, b))) for a, b in bounds)
-    fields = {"pads_batch": True} | fields
+    fields = {"pads_batch": True, "padding_percent": 50} | fields
     return support.segment(support.model(text), profiles=profiles, **fields)
 
 
@@ -84,6 +84,12 @@ def test_a_batch_is_padded_up_to_the_smallest_exact_profile(start, profiles, cou
     node = start(telling(*profiles))
     assert rows_run(node, count) == expected
     assert counts(node.segment) == {"engine_runs": 1, "engines_built": 1}
+
+
+@on_cpu
+@pytest.mark.parametrize(("percent", "expected"), [(0, 8), (24, 8), (25, 10)])
+def test_padding_is_preferred_to_a_range_up_to_the_stored_percentage(start, percent, expected):
+    assert rows_run(start(telling((1, 20), 10, padding_percent=percent)), 8) == expected
 
 
 @on_cpu
@@ -134,10 +140,9 @@ def adding(number):
 
 @on_cpu
 @pytest.mark.parametrize(
-    ("names", "expected"),
-    [(["attention", "strong"], 0), (["strong", "weak"], 2), (["weak", "cpu", "strong"], 2)],
+    ("names", "expected"), [(["attention", "strong"], 0), (["strong", "weak"], 2)]
 )
-def test_onnx_runtime_takes_the_cpu_form_then_the_weak_one(start, names, expected):
+def test_onnx_runtime_takes_the_weak_form(start, names, expected):
     forms = {name: Form(adding(number)) for number, name in enumerate(names, 1)}
     (y,) = start(support.segment(adding(0), forms=forms)).answer(np.zeros((32, 32), "f4"))
     assert (y == expected).all()

@@ -45,6 +45,9 @@ def test_the_core_passes_under_sanitizers(tmp_path, sanitizers):
     conditions = Conditions(steps, (Check(0, "==", 2, "no more than 15"),))
     exact = Profile.exact(((16,),))
     kinds += ({"profiles": (exact,), "pads_batch": True, "conditions": conditions},)
+    halves = tuple(Profile(((low,),), ((low,),), ((low + 3,),)) for low in (1, 5))
+    joint = tuple(Plan(i, "toy 1.0.0 cpu", struct.pack("<4q", 1, 4, 5, 8), i) for i in range(2))
+    kinds += ({"profiles": halves, "plans": joint},)
     segments = [support.segment(model, maximum_cached_engines=2, **kind) for kind in kinds]
     written = bundle.write(tmp_path / "bundle", segments)
 

@@ -25,9 +25,11 @@ OPTIONS = (
     ("version_compatible", bool),
     ("tf32", bool),
     ("pads_batch", bool),
+    ("padding_percent", int),
+    ("shares_weights", bool),
 )
 """The fields of `EngineOptions`, in their stored order."""
-OPTION_COUNTS = {1: 7, 2: 9}
+OPTION_COUNTS = {1: 7, 2: 11}
 """How many of them each version stores."""
 
 

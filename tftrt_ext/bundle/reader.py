@@ -185,9 +185,10 @@ class _Parser:
         return self._list(lambda: self._list(self._int))
 
     def _plan(self) -> Plan | None:
-        profile, target, data = self._int(), self._str(), self._blob_if_intact()
+        profile, index = self._int(), self._int() if self._version >= 2 else 0
+        target, data = self._str(), self._blob_if_intact()
         if data is None:
             message = f"a plan in {self._path} fails its checksum, and will be built again"
             warnings.warn(message, TftrtWarning, stacklevel=2)
             return None
-        return Plan(profile, target, data)
+        return Plan(profile, target, data, index)

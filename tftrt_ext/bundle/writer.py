@@ -132,7 +132,7 @@ def _segment(segment: Segment, blobs: _Blobs) -> tuple[Any, ...]:
             tuple([list(dims) for dims in shapes] for shapes in (p.min, p.opt, p.max))
             for p in segment.profiles
         ],
-        [(plan.profile, plan.target, blobs.add_bytes(plan.data)) for plan in segment.plans],
+        [(p.profile, p.index, p.target, blobs.add_bytes(p.data)) for p in segment.plans],
         blobs.add_bytes(segment.records.to_json().encode()),
     )
 

@@ -46,6 +46,8 @@ class Plan:
     target: str
     """What can load it: the backend, its version and the GPU architecture."""
     data: bytes | memoryview
+    index: int = 0
+    """That profile's number inside the data. Above 0, the data is also an earlier plan's."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,10 @@ class EngineOptions:
     pads_batch: bool = False
     """Axis 0 of every input and output is one batch of independent rows, and there is no shape
     input. So a request may run, padded, on an exact profile of more rows."""
+    padding_percent: int = 0
+    """An exact profile of up to this many percent more rows is preferred to a range."""
+    shares_weights: bool = False
+    """The saved profiles are built as one engine, where the backend then keeps its weights once."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,7 @@ class Segment:
     forms: Mapping[str, Form]
     """"float" is the graph as lowered, and is always there. Below FP32 there are also "strong",
     for strongly typed builders, and "weak", in FP32 with Q/DQ, for TensorRT 8.6. docs/format.md
-    says who takes "attention" and "cpu"."""
+    says who takes "attention"."""
     precision: str = "FP32"
     """Of the forms as they stand: FP32, FP16, BF16, INT8 or FP8."""
     needs_int64: bool = False

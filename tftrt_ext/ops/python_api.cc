@@ -69,26 +69,31 @@ TFTRT_EXPORT int32_t TftrtRedirect(const char* key, const char* other_key, const
   return node && other && node->Redirect(other, &error.text);
 }
 
-TFTRT_EXPORT int32_t TftrtBuildPlan(const char* key, int64_t profile, const char* backend,
-                                    Device* gpu, const char* timings_path, const TftrtSink* target,
-                                    const TftrtSink* plan, const TftrtSink* sink) {
+// One plan for `count` profiles.
+TFTRT_EXPORT int32_t TftrtBuildPlan(const char* key, int64_t first_profile, int64_t count,
+                                    const char* backend, Device* gpu, const char* timings_path,
+                                    const TftrtSink* target, const TftrtSink* plan,
+                                    const TftrtSink* sink) {
   Error error{sink};
   const std::shared_ptr<Node> node = FindNode(key, &error.text);
   if (!node) return false;
   const std::optional<Recipe> recipe = MakeRecipe(*node, backend, gpu, error);
   if (!recipe) return false;
+  const auto first = node->segment().profiles.begin() + first_profile;
   const std::optional<std::string> built =
-      recipe->Build(node->segment().profiles[profile], timings_path, false, &error.text);
+      recipe->Build({first, first + count}, timings_path, false, &error.text);
   node->counters().backend = recipe->backend->name;
-  ++(built ? node->counters().engines_built : node->counters().build_failures);
+  // Profiles that fail together are tried again, and counted, one by one.
+  if (!built && count == 1) ++node->counters().build_failures;
   if (!built) return false;
+  node->counters().engines_built += count;
   Write(target, recipe->Target());
   Write(plan, *built);
   return true;
 }
 
 TFTRT_EXPORT int32_t TftrtInspectPlan(const char* key, const char* target, const void* plan,
-                                      size_t size, const char* backend, Device* gpu,
+                                      size_t size, int32_t index, const char* backend, Device* gpu,
                                       const TftrtSink* json, const TftrtSink* sink) {
   Error error{sink};
   const std::shared_ptr<Node> node = FindNode(key, &error.text);
@@ -100,8 +105,8 @@ TFTRT_EXPORT int32_t TftrtInspectPlan(const char* key, const char* target, const
     error.text = Concat("it is for ", target, ", and this is ", machine);
     return false;
   }
-  const std::shared_ptr<Engine> engine =
-      Engine::Load(*recipe, {static_cast<const char*>(plan), size}, &error.text);
+  const std::shared_ptr<Engine> engine = Engine::Create(
+      recipe->Load({static_cast<const char*>(plan), size}, &error.text), index, &error.text);
   std::string text;
   if (!engine || !engine->Inspect(&text, &error.text)) return false;
   Write(json, text);

@@ -41,6 +41,7 @@ except tf.errors.NotFoundError as error:
 api = ctypes.CDLL(str(LIBRARY_PATH))
 
 _Sink = POINTER(Sink)
+_Backend = c_char_p, c_void_p
 for _name, (_result, *_arguments) in {
     "TftrtSetHost": (None, c_void_p, c_char_p),
     "TftrtCloseHost": (None,),
@@ -51,8 +52,8 @@ for _name, (_result, *_arguments) in {
     "TftrtLoad": (c_void_p, c_char_p, c_char_p, _Sink),
     "TftrtUnload": (None, c_void_p),
     "TftrtRedirect": (c_int32, c_char_p, c_char_p, _Sink),
-    "TftrtBuildPlan": (c_int32, c_char_p, c_int64, c_char_p, c_void_p, c_char_p, *[_Sink] * 3),
-    "TftrtInspectPlan": (c_int32, *[c_char_p] * 3, c_size_t, c_char_p, c_void_p, _Sink, _Sink),
+    "TftrtBuildPlan": (c_int32, c_char_p, *[c_int64] * 2, *_Backend, c_char_p, *[_Sink] * 3),
+    "TftrtInspectPlan": (c_int32, *[c_char_p] * 3, c_size_t, c_int32, *_Backend, _Sink, _Sink),
     "TftrtStats": (None, _Sink),
 }.items():
     getattr(api, _name).restype = _result

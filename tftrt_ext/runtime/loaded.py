@@ -7,6 +7,7 @@ import os
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -97,23 +98,44 @@ def build_plans(
 ) -> list[Plan | str]:
     """A plan for each of the segment's profiles, or the builder's message where there is none.
 
+    Where the segment `shares_weights`, the plans may all have the same data.
     `timing_cache` is a file that is read if it exists, and written with what the builds add.
     """
     key, segment = loaded._find(name)
     chosen, gpu = _prepare(backend)
     timings = os.fsencode(timing_cache or "")
+    total, at_once = len(segment.profiles), _builds_at_once(segment, chosen)
 
-    def build(index: int) -> Plan | str:
+    def build(first: int, count: int = 1) -> Plan | str:
         target, data, error = Received(), Received(), Received()
-        if api.TftrtBuildPlan(key.encode(), index, chosen, gpu, timings, target, data, error):
-            return Plan(index, str(target), data.data)
+        if api.TftrtBuildPlan(
+            key.encode(), first, count, chosen, gpu, timings, target, data, error
+        ):
+            return Plan(first, str(target), data.data)
         return str(error)
 
-    # Builds that time kernels finish no sooner together, and spoil each other's timings.
-    times_kernels = chosen in _TIMING_BACKENDS and segment.options.optimization_level > 0
-    at_once = 1 if times_kernels else min(_MAX_PARALLEL_BUILDS, os.cpu_count() or 1)
     with ThreadPoolExecutor(at_once) as pool:
-        return list(pool.map(build, range(len(segment.profiles))))
+        if total > 1 and segment.options.shares_weights and _shares_weights(chosen):
+            joint = pool.submit(build, 0, total).result()  # Ctrl-C must not land in a backend.
+            if isinstance(joint, Plan):
+                return [replace(joint, profile=index, index=index) for index in range(total)]
+        return list(pool.map(build, range(total)))
+
+
+def _shares_weights(backend: bytes) -> bool:
+    if setting := os.environ.get("TFTRT_EXT_SHARE_WEIGHTS"):
+        return setting.lower() in ("1", "true", "yes", "on")
+    return bool(api.TftrtFindBackend(backend, False, Received()).contents.strongly_typed)
+
+
+def _builds_at_once(segment: Segment, backend: bytes) -> int:
+    if setting := os.environ.get("TFTRT_EXT_BUILD_JOBS"):
+        if not setting.isdecimal() or int(setting) < 1:
+            raise InputError(f"TFTRT_EXT_BUILD_JOBS is {setting!r}. Set it to 1 or more.")
+        return int(setting)
+    # Builds that time kernels finish no sooner together, and spoil each other's timings.
+    times_kernels = backend in _TIMING_BACKENDS and segment.options.optimization_level > 0
+    return 1 if times_kernels else min(_MAX_PARALLEL_BUILDS, os.cpu_count() or 1)
 
 
 def inspect_plan(loaded: Loaded, name: str, plan: Plan, *, backend: str | None = None) -> Any:
@@ -121,8 +143,8 @@ def inspect_plan(loaded: Loaded, name: str, plan: Plan, *, backend: str | None =
     key, _ = loaded._find(name)
     chosen, gpu = _prepare(backend)
     data, text, error = bytes(plan.data), Received(), Received()
-    target = plan.target.encode()
-    if not api.TftrtInspectPlan(key.encode(), target, data, len(data), chosen, gpu, text, error):
+    stored = plan.target.encode(), data, len(data), plan.index
+    if not api.TftrtInspectPlan(key.encode(), *stored, chosen, gpu, text, error):
         raise StateError(f"cannot inspect the plan of {name}: {error}")
     return json.loads(str(text), strict=False)  # TensorRT 8.6 leaves control characters in names.
 

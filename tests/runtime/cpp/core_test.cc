@@ -27,7 +27,8 @@ thread_local int64_t allocations = 0;
 
 // The bundle's segments. kSaved has the profile 1..8 with a plan, and kUnplanned has it without.
 // kPadded pads up to 16, and has the condition of at most 15. Each may add two engines at run time.
-enum SegmentNumber { kSaved, kUnplanned, kBare, kBatchOnly, kPadded };
+// kShared has one plan for the profiles 1..4 and 5..8.
+enum SegmentNumber { kSaved, kUnplanned, kBare, kBatchOnly, kPadded, kShared };
 
 class VectorRequest final : public Request {
  public:
@@ -112,7 +113,8 @@ void ChecksumsMatchPublishedValues() {
     CHECK(!ParseBundle(whole.substr(0, at), &content, &problem));
     bytes[at] ^= 1 << at % 8;
     CHECK(!ParseBundle(bytes, &content, &problem) ||
-          !content.segments[kSaved].plans[0].blob.Intact());
+          !content.segments[kSaved].plans[0].blob.Intact() ||
+          !content.segments[kShared].plans[0].blob.Intact());
     LLVMFuzzerTestOneInput(reinterpret_cast<const uint8_t*>(bytes.data()), bytes.size());
   }
 }
@@ -172,6 +174,12 @@ void OneEngineAnswersEverySmallerBatchThatMeetsTheConditions() {
   VectorRequest request(7);
   const int64_t before = allocations;
   CHECK(request.RunOn(*model.node) && allocations == before && toy::builds == 1);
+}
+
+void ProfilesThatShareAPlanLoadItOnce() {
+  Model model(kShared);
+  InParallel(8, [&](int i) { CHECK(model.Answers(1 + i)); });
+  CHECK(toy::engines == 1 && toy::builds == 0 && model.node->counters().engines_loaded == 2);
 }
 
 void OneBuildServesAllWhoWait() {
@@ -301,7 +309,7 @@ void ManyThreadsLoadRunAndUnload() {
     InParallel(16, [&](int seed) {
       std::mt19937 random(seed);
       for (int round = 0; round < 20; ++round) {
-        Model model(static_cast<SegmentNumber>(random() % 5));
+        Model model(static_cast<SegmentNumber>(random() % 6));
         if (random() % 2) model.node->Preload(Device::Cpu());
         model.holder.reset();
         for (int i = 0; i < 30; ++i) answered += model.Answers(1 + random() % 12, random() % 1000);
@@ -347,6 +355,7 @@ int main(int argc, char** argv) {
   RUN(AWarmRequestAllocatesNothing);
   RUN(Int64IsNarrowedOnlyWhereItFits);
   RUN(OneEngineAnswersEverySmallerBatchThatMeetsTheConditions);
+  RUN(ProfilesThatShareAPlanLoadItOnce);
   RUN(OneBuildServesAllWhoWait);
   RUN(AFailedBuildIsNotTriedAgain);
   RUN(ExactShapesTakeOverFromAFailedRange);

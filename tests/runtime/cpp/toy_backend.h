@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <thread>
+#include <vector>
 
 #include "tftrt_ext/ops/core/device.h"
 #include "tftrt_ext/ops/core/host.h"
@@ -29,12 +30,13 @@ inline std::atomic<bool> hold_builds{false}, hold_runs{false};
 inline std::atomic<bool> refuse_all{false}, refuse_ranges{false}, exhaust_memory{false};
 
 struct Engine {
-  int64_t low, high;
+  std::vector<int64_t> bounds;  // Each profile's lowest and highest size.
   std::atomic<int> contexts{0};
 };
 
 struct Context {
   Engine& engine;
+  int64_t low, high;
   int64_t size = -1;
   std::atomic<bool> busy{false};
 };
@@ -60,25 +62,24 @@ inline int32_t Build(const TftrtSpec* spec, const TftrtSink* plan, const TftrtSi
 }
 
 inline void* Load(TftrtSpec* spec, const void* plan, size_t size, const TftrtSink*) {
-  int64_t range[2];
-  CHECK(size == sizeof(range));
-  std::memcpy(range, plan, size);
+  std::vector<int64_t> bounds(size / sizeof(int64_t));
+  std::memcpy(bounds.data(), plan, size);
   spec->inputs[0].dtype = spec->outputs[0].dtype = tftrt_ext::kInt32;
   ++engines;
-  return new Engine{range[0], range[1]};
+  return new Engine{bounds};
 }
 
-inline void* CreateContext(void* handle, const TftrtSink*) {
+inline void* CreateContext(void* handle, int32_t profile, const TftrtSink*) {
   Engine& engine = *static_cast<Engine*>(handle);
   ++engine.contexts;
-  return new Context{engine};
+  return new Context{engine, engine.bounds.at(2 * profile), engine.bounds.at(2 * profile + 1)};
 }
 
 inline int32_t Reshape(void* handle, const TftrtTensor* inputs, TftrtTensor* outputs,
                        int64_t* scratch_size, const TftrtSink*) {
   Context& context = *static_cast<Context*>(handle);
   outputs[0].dims[0] = context.size = inputs[0].dims[0];
-  CHECK(context.engine.low <= context.size && context.size <= context.engine.high);
+  CHECK(context.low <= context.size && context.size <= context.high);
   *scratch_size = 0;
   return true;
 }
@@ -109,8 +110,8 @@ inline void ReleaseEngine(void* handle) {
 }
 
 inline const TftrtBackend kBackend = {
-    "toy", "toy", "1.0.0", false,         false,   false,   false,          true,         false,
-    Build, Load,  nullptr, CreateContext, Reshape, Enqueue, ReleaseContext, ReleaseEngine};
+    "toy", "toy", "1.0.0",       false,   false,   false,   false,          true,         false,
+    Build, Load,  CreateContext, nullptr, Reshape, Enqueue, ReleaseContext, ReleaseEngine};
 inline const TftrtHost kHost = {[](const char*, const TftrtSink*) { return &kBackend; }, nullptr,
                                 nullptr};
 

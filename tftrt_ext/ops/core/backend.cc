@@ -67,8 +67,7 @@ void Backend::Release(void (*TftrtBackend::*function)(void*), void* object) cons
 }
 
 std::vector<const Form*> Backend::ChooseForms(const Segment& segment) const {
-  const Form* form = api_->on_gpu ? nullptr : segment.FindForm("cpu");
-  if (!form) form = segment.FindForm(api_->strongly_typed ? "strong" : "weak");
+  const Form* form = segment.FindForm(api_->strongly_typed ? "strong" : "weak");
   if (!form) form = segment.FindForm("float");
   const Form* fused = api_->has_attention ? segment.FindForm("attention") : nullptr;
   if (fused) return {fused, form};

@@ -49,7 +49,8 @@ struct TftrtSpec {
   int64_t input_count;
   TftrtTensor* outputs;
   int64_t output_count;
-  const TftrtRange* ranges;  // One for each input.
+  const TftrtRange* ranges;  // For each profile in turn, one for each input.
+  int64_t profile_count;
   int64_t workspace_bytes;
   int32_t optimization_level;
   int32_t hardware_compatible;
@@ -84,8 +85,10 @@ struct TftrtBackend {
   int32_t (*build)(const TftrtSpec* spec, const TftrtSink* plan, const TftrtSink* error);
   // Sets `dtype` and `on_host` of the spec's inputs and outputs to what the engine wants.
   void* (*load)(TftrtSpec* spec, const void* plan, size_t size, const TftrtSink* error);
-  int32_t (*inspect)(void* engine, const TftrtSink* json, const TftrtSink* error);
-  void* (*create_context)(void* engine, const TftrtSink* error);
+  // `profile` counts those that the plan was built with. May queue work on the spec's stream.
+  void* (*create_context)(void* engine, int32_t profile, const TftrtSink* error);
+  // Describes the layers of the context's profile.
+  int32_t (*inspect)(void* context, const TftrtSink* json, const TftrtSink* error);
   // Fills in the outputs' dimensions. Not called again while the shapes stay the same, unless
   // the backend runs to learn them.
   int32_t (*reshape)(void* context, const TftrtTensor* inputs, TftrtTensor* outputs,

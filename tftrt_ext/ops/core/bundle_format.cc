@@ -221,6 +221,8 @@ class IndexParser {
                        Flag(),
                        Flag(),
                        version_ >= 2 && Flag(),
+                       version_ >= 2 && Flag(),
+                       version_ >= 2 ? Int(0, kLargest) : 0,
                        version_ >= 2 && Flag()};
     Each([&] { segment.inputs.push_back(ReadBinding()); });
     Require(std::is_partitioned(segment.inputs.begin(), segment.inputs.end(),
@@ -241,7 +243,8 @@ class IndexParser {
     });
     Each([&] {
       const size_t profile = IndexInto(segment.profiles);
-      segment.plans.push_back({profile, Text(), ReadBlob(kPlan)});
+      const int32_t index = version_ >= 2 ? IndexInto(segment.profiles) : 0;
+      segment.plans.push_back({profile, index, Text(), ReadBlob(kPlan)});
     });
     ReadBlob();  // The notes, which only Python reads.
     return segment;

@@ -39,6 +39,7 @@ struct Form {
 
 struct Plan {
   size_t profile = 0;
+  int32_t index = 0;  // That profile's number inside the plan.
   std::string target;
   Blob blob;  // Its checksum is left for whoever loads it.
 };
@@ -53,6 +54,8 @@ struct EngineOptions {
   bool version_compatible = false;
   bool tf32 = false;
   bool pads_batch = false;
+  int64_t padding_percent = 0;
+  bool shares_weights = false;
 };
 
 struct Segment {

@@ -4,13 +4,13 @@
 
 namespace tftrt_ext {
 
-std::unique_ptr<Context> Context::Create(const Backend& backend, void* engine,
-                                         const std::vector<TftrtTensor>& inputs,
-                                         const std::vector<TftrtTensor>& outputs,
+std::unique_ptr<Context> Context::Create(const LoadedPlan& plan, int32_t index,
                                          std::string* error) {
-  void* handle = backend.Call(&TftrtBackend::create_context, error, engine);
+  const auto& [recipe, engine, inputs, outputs] = plan;
+  std::shared_lock lock(DeviceWideWork());
+  void* handle = recipe.backend.Call(&TftrtBackend::create_context, error, engine, index);
   if (!handle) return nullptr;
-  std::unique_ptr<Context> context(new Context(backend, handle));
+  std::unique_ptr<Context> context(new Context(recipe.backend, handle));
   context->inputs = inputs;
   context->outputs = outputs;
   for (auto* tensors : {&context->inputs, &context->outputs}) {
@@ -50,6 +50,11 @@ bool Context::Enqueue(const std::vector<TftrtTensor>& to, void* scratch, void* s
                       std::string* error) {
   return backend_.Call(&TftrtBackend::enqueue, error, handle_, inputs.data(), to.data(), scratch,
                        scratch_size, stream);
+}
+
+bool Context::Inspect(std::string* json, std::string* error) const {
+  const TftrtSink sink = SinkTo(json);
+  return backend_.Call(&TftrtBackend::inspect, error, handle_, &sink);
 }
 
 }  // namespace tftrt_ext

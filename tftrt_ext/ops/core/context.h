@@ -7,19 +7,16 @@
 #include <string>
 #include <vector>
 
-#include "tftrt_ext/ops/core/backend.h"
 #include "tftrt_ext/ops/core/profile.h"
+#include "tftrt_ext/ops/core/recipe.h"
 
 namespace tftrt_ext {
 
 // Serves one request at a time.
 class Context {
  public:
-  // The tensors give the types and places that the engine wants.
-  static std::unique_ptr<Context> Create(const Backend& backend, void* engine,
-                                         const std::vector<TftrtTensor>& inputs,
-                                         const std::vector<TftrtTensor>& outputs,
-                                         std::string* error);
+  // For the plan's profile of that index. The plan must outlive it.
+  static std::unique_ptr<Context> Create(const LoadedPlan& plan, int32_t index, std::string* error);
   Context(const Context&) = delete;
   ~Context();
 
@@ -27,6 +24,7 @@ class Context {
   // Sets the outputs' dimensions and `scratch_size` from the inputs, which have these shapes.
   bool Reshape(const Shapes& shapes, std::string* error);
   bool Enqueue(const std::vector<TftrtTensor>& to, void* scratch, void* stream, std::string* error);
+  bool Inspect(std::string* json, std::string* error) const;
 
   // The caller sets `data`, and copies the inputs' dimensions into place.
   std::vector<TftrtTensor> inputs, outputs;

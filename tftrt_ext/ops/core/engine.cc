@@ -9,39 +9,23 @@ namespace {
 
 constexpr int kRunsBeforeCapture = 3;
 
-// The only conversion at an engine's boundary is between int64 and int32.
-bool TypesAgree(const std::vector<Binding>& bindings, const std::vector<TftrtTensor>& tensors,
-                std::string* error) {
-  for (size_t i = 0; i < bindings.size(); ++i) {
-    const int32_t declared = bindings[i].dtype, actual = tensors[i].dtype;
-    if (declared != actual && !(declared == kInt64 && actual == kInt32)) {
-      *error = Concat("the engine has ONNX type ", actual, " for ", bindings[i].name, ", not ",
-                      declared);
-      return false;
-    }
-  }
-  return true;
-}
-
 bool IsBuildInProgress() { return !std::unique_lock(DeviceWideWork(), std::try_to_lock); }
 
 }  // namespace
 
 // Portable plans get their best kernels as they run. A graph would keep the first, slow ones.
-Engine::Engine(const Recipe& recipe)
-    : recipe_(recipe),
-      may_capture_(recipe.device.is_gpu() && recipe.backend->on_gpu &&
-                   !recipe.backend->portable_plans && EnvFlag("TFTRT_EXT_CUDA_GRAPHS", true)) {}
+Engine::Engine(std::shared_ptr<const LoadedPlan> plan, int32_t index)
+    : plan_(std::move(plan)),
+      index_(index),
+      recipe_(plan_->recipe),
+      may_capture_(recipe_.device.is_gpu() && recipe_.backend->on_gpu &&
+                   !recipe_.backend->portable_plans && EnvFlag("TFTRT_EXT_CUDA_GRAPHS", true)) {}
 
-std::shared_ptr<Engine> Engine::Load(const Recipe& recipe, std::string_view plan,
-                                     std::string* error) {
-  std::shared_ptr<Engine> engine(new Engine(recipe));
-  engine->handle_ = recipe.Load(plan, &engine->inputs_, &engine->outputs_, error);
-  if (!engine->handle_ || !TypesAgree(recipe.segment.inputs, engine->inputs_, error) ||
-      !TypesAgree(recipe.segment.outputs, engine->outputs_, error)) {
-    return nullptr;
-  }
-  Device::Scope scope(recipe.device);
+std::shared_ptr<Engine> Engine::Create(std::shared_ptr<const LoadedPlan> plan, int32_t index,
+                                       std::string* error) {
+  if (!plan) return nullptr;
+  std::shared_ptr<Engine> engine(new Engine(std::move(plan), index));
+  Device::Scope scope(engine->recipe_.device);
   engine->pool_.push_back(engine->NewContext(error));
   return engine->pool_.back() ? engine : nullptr;
 }
@@ -51,18 +35,16 @@ Engine::~Engine() {
   recipe_.device.Synchronize();
   graphs_ = {};
   pool_.clear();
-  recipe_.backend.Release(&TftrtBackend::release_engine, handle_);
 }
 
 bool Engine::Inspect(std::string* json, std::string* error) const {
   Device::Scope scope(recipe_.device);
-  const TftrtSink sink = SinkTo(json);
-  return recipe_.backend.Call(&TftrtBackend::inspect, error, handle_, &sink);
+  const std::unique_ptr<Context> context = NewContext(error);
+  return context && context->Inspect(json, error);
 }
 
 std::unique_ptr<Context> Engine::NewContext(std::string* error) const {
-  std::shared_lock lock(DeviceWideWork());
-  return Context::Create(recipe_.backend, handle_, inputs_, outputs_, error);
+  return Context::Create(*plan_, index_, error);
 }
 
 std::unique_ptr<Context> Engine::TakeContext(const Shapes& shapes, std::string* error) {

@@ -1,4 +1,4 @@
-// A loaded plan, with its pool of execution contexts and its CUDA graphs.
+// One profile of a loaded plan, with its pool of execution contexts and its CUDA graphs.
 
 #ifndef TFTRT_EXT_OPS_CORE_ENGINE_H_
 #define TFTRT_EXT_OPS_CORE_ENGINE_H_
@@ -20,8 +20,9 @@ namespace tftrt_ext {
 
 class Engine {
  public:
-  static std::shared_ptr<Engine> Load(const Recipe& recipe, std::string_view plan,
-                                      std::string* error);
+  // Null for a null plan too.
+  static std::shared_ptr<Engine> Create(std::shared_ptr<const LoadedPlan> plan, int32_t index,
+                                        std::string* error);
   Engine(const Engine&) = delete;
   // Waits for the work that it has queued.
   ~Engine();
@@ -35,7 +36,7 @@ class Engine {
  private:
   static constexpr size_t kMaxGraphs = 16;
 
-  explicit Engine(const Recipe& recipe);
+  Engine(std::shared_ptr<const LoadedPlan> plan, int32_t index);
 
   std::unique_ptr<Context> NewContext(std::string* error) const;
   std::unique_ptr<Context> TakeContext(const Shapes& shapes, std::string* error);
@@ -44,9 +45,9 @@ class Engine {
   CudaGraph* FindGraph(const Shapes& shapes) const;
   void CaptureIfRepeated(const Shapes& shapes, const Context& ran);
 
-  const Recipe recipe_;
-  void* handle_ = nullptr;
-  std::vector<TftrtTensor> inputs_, outputs_;
+  const std::shared_ptr<const LoadedPlan> plan_;
+  const int32_t index_;
+  const Recipe& recipe_;
 
   std::mutex pool_mutex_;
   std::vector<std::unique_ptr<Context>> pool_;

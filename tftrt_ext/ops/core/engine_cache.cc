@@ -49,7 +49,10 @@ EngineCache::Step EngineCache::Decide(const Shapes& shapes, std::string* error) 
   };
   bool building = false;  // Another profile may be ready to stand in.
   const EntryPtr* padded = FindPadded(shapes, &building);
-  if (padded && (*padded)->profile.max[0] <= kMaxPreferredPadding * shapes[0]) return use(*padded);
+  if (padded && 100.0 * ((*padded)->profile.max[0] - shapes[0]) / shapes[0] <=
+                    recipe_.segment.options.padding_percent) {
+    return use(*padded);
+  }
 
   const Entry* failed = nullptr;
   for (const EntryPtr& entry : entries_) {
@@ -182,12 +185,7 @@ void EngineCache::Fill(const EntryPtr& entry, bool may_wait_for_build) {
 }
 
 std::shared_ptr<Engine> EngineCache::LoadStored(const Entry& entry, bool* out_of_memory) {
-  const auto load = [&](std::string_view plan, std::string* error) {
-    const int64_t failed_allocations = recipe_.device.failed_allocations();
-    std::shared_ptr<Engine> engine = Engine::Load(recipe_, plan, error);
-    *out_of_memory |= recipe_.device.failed_allocations() != failed_allocations;
-    return engine;
-  };
+  const int64_t failed_allocations = recipe_.device.failed_allocations();
   const std::string machine = backend().Target(recipe_.device);
   std::string problem;
   if (!recipe_.bundle->Unchanged(&problem)) return nullptr;  // The build will report it.
@@ -195,19 +193,17 @@ std::shared_ptr<Engine> EngineCache::LoadStored(const Entry& entry, bool* out_of
     if (static_cast<int>(plan.profile) != entry.saved_index) continue;
     if (!Admits(plan.target, machine)) {
       problem = Concat("is for ", plan.target, ", and this is ", machine);
-    } else if (!plan.blob.Intact()) {
-      problem = "fails its checksum";
-    } else if (std::shared_ptr<Engine> engine = load(plan.blob.bytes, &problem)) {
-      return engine;
-    } else {
+    } else if (const auto loaded = LoadOnce(plan.blob, &problem)) {
+      if (const auto engine = Engine::Create(loaded, plan.index, &problem)) return engine;
       problem = "does not load: " + problem;
     }
   }
   if (const std::optional<std::string> plan = ReadCacheFile(PlanPath(entry.profile))) {
     std::string error;
-    if (std::shared_ptr<Engine> engine = load(*plan, &error)) return engine;
+    if (const auto engine = Engine::Create(recipe_.Load(*plan, &error), 0, &error)) return engine;
     Warn(Concat("the cached plan ", PlanPath(entry.profile), " does not load: ", error));
   }
+  *out_of_memory = recipe_.device.failed_allocations() != failed_allocations;
   if (!problem.empty() && !*out_of_memory && !warned_of_plans_.exchange(true)) {
     Warn(Concat("a plan of ", recipe_.segment.name, " in ", recipe_.bundle->path(), " ", problem,
                 ". It will be built again from the stored graph."));
@@ -215,11 +211,25 @@ std::shared_ptr<Engine> EngineCache::LoadStored(const Entry& entry, bool* out_of
   return nullptr;
 }
 
+std::shared_ptr<const LoadedPlan> EngineCache::LoadOnce(const Blob& blob, std::string* problem) {
+  std::lock_guard lock(plans_mutex_);
+  std::shared_ptr<const LoadedPlan> plan = plans_[blob.offset].lock();
+  if (plan) return plan;
+  if (!blob.Intact()) {
+    *problem = "fails its checksum";
+    return nullptr;
+  }
+  plans_[blob.offset] = plan = recipe_.Load(blob.bytes, problem);
+  if (!plan) *problem = "does not load: " + *problem;
+  return plan;
+}
+
 void EngineCache::Build(const EntryPtr& entry) {
   const int64_t failed_allocations = recipe_.device.failed_allocations();
   std::string error;
-  const std::optional<std::string> plan = recipe_.Build(entry->profile, "", true, &error);
-  std::shared_ptr<Engine> engine = plan ? Engine::Load(recipe_, *plan, &error) : nullptr;
+  const std::optional<std::string> plan = recipe_.Build({entry->profile}, "", true, &error);
+  std::shared_ptr<Engine> engine =
+      plan ? Engine::Create(recipe_.Load(*plan, &error), 0, &error) : nullptr;
   if (!engine) {
     ++counters_.build_failures;
     return Fail(*entry, error, recipe_.device.failed_allocations() != failed_allocations);

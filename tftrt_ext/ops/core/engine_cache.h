@@ -5,7 +5,9 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <shared_mutex>
 #include <string>
 #include <vector>
@@ -22,9 +24,6 @@ class EngineCache : public std::enable_shared_from_this<EngineCache> {
  public:
   // How many failed run-time profiles are remembered.
   static constexpr size_t kMaxFailures = 16;
-
-  // A batch is padded to up to this many times its rows, rather than run on a range's engine.
-  static constexpr double kMaxPreferredPadding = 1.5;
 
   EngineCache(const Recipe& recipe, Counters& counters);
 
@@ -79,6 +78,7 @@ class EngineCache : public std::enable_shared_from_this<EngineCache> {
   // These take an entry that the caller has moved out of kEmpty.
   void Fill(const EntryPtr& entry, bool may_wait_for_build);
   std::shared_ptr<Engine> LoadStored(const Entry& entry, bool* out_of_memory);
+  std::shared_ptr<const LoadedPlan> LoadOnce(const Blob& blob, std::string* problem);
   void Build(const EntryPtr& entry);
   void Settle(Entry& entry, State state, std::shared_ptr<Engine> engine = nullptr);
   void Fail(Entry& entry, const std::string& error, bool out_of_memory);
@@ -92,6 +92,9 @@ class EngineCache : public std::enable_shared_from_this<EngineCache> {
   std::condition_variable_any settled_;
   std::vector<EntryPtr> entries_;  // The saved profiles come first, in their order.
   std::atomic<bool> warned_of_plans_{false};
+
+  std::mutex plans_mutex_;                                     // Held while a saved plan loads.
+  std::map<uint64_t, std::weak_ptr<const LoadedPlan>> plans_;  // By their offsets in the bundle.
 };
 
 }  // namespace tftrt_ext

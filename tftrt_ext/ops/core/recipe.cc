@@ -94,7 +94,22 @@ std::string Unsupported(const Recipe& recipe) {
   return "";
 }
 
-std::optional<std::string> BuildFrom(const Recipe& recipe, const Form& form, const Profile& profile,
+// The only conversion at an engine's boundary is between int64 and int32.
+bool TypesAgree(const std::vector<Binding>& bindings, const std::vector<TftrtTensor>& tensors,
+                std::string* error) {
+  for (size_t i = 0; i < bindings.size(); ++i) {
+    const int32_t declared = bindings[i].dtype, actual = tensors[i].dtype;
+    if (declared != actual && !(declared == kInt64 && actual == kInt32)) {
+      *error = Concat("the engine has ONNX type ", actual, " for ", bindings[i].name, ", not ",
+                      declared);
+      return false;
+    }
+  }
+  return true;
+}
+
+std::optional<std::string> BuildFrom(const Recipe& recipe, const Form& form,
+                                     const std::vector<Profile>& profiles,
                                      const std::string& timings_path, bool will_load,
                                      std::string* error) {
   const auto& [bundle, segment, backend, device] = recipe;
@@ -113,13 +128,16 @@ std::optional<std::string> BuildFrom(const Recipe& recipe, const Form& form, con
   spec.float32_node_count = float32_nodes.size();
 
   std::vector<TftrtRange> ranges;
-  size_t at = 0;
-  for (const Binding& input : segment.inputs) {
-    ranges.push_back({profile.min.data() + at, profile.opt.data() + at, profile.max.data() + at,
-                      static_cast<int64_t>(input.Width())});
-    at += input.Width();
+  for (const Profile& profile : profiles) {
+    size_t at = 0;
+    for (const Binding& input : segment.inputs) {
+      ranges.push_back({profile.min.data() + at, profile.opt.data() + at, profile.max.data() + at,
+                        static_cast<int64_t>(input.Width())});
+      at += input.Width();
+    }
   }
   spec.ranges = ranges.data();
+  spec.profile_count = profiles.size();
 
   const std::string machine = backend.Target(device);
   Timings timings{machine, timings_path.empty() ? CachePath(machine, ".timings") : timings_path};
@@ -137,14 +155,15 @@ std::optional<std::string> BuildFrom(const Recipe& recipe, const Form& form, con
 
 }  // namespace
 
-std::optional<std::string> Recipe::Build(const Profile& profile, const std::string& timings_path,
-                                         bool will_load, std::string* error) const {
+std::optional<std::string> Recipe::Build(const std::vector<Profile>& profiles,
+                                         const std::string& timings_path, bool will_load,
+                                         std::string* error) const {
   *error = Unsupported(*this);
   if (!error->empty() || !bundle->Unchanged(error)) return std::nullopt;
   const std::vector<const Form*> forms = backend.ChooseForms(segment);
   for (size_t i = 0;; ++i) {
     std::optional<std::string> plan =
-        BuildFrom(*this, *forms[i], profile, timings_path, will_load, error);
+        BuildFrom(*this, *forms[i], profiles, timings_path, will_load, error);
     if (plan || i + 1 == forms.size()) return plan;
     Warn(Concat(segment.name, " is built from its ", forms[i + 1]->name, " form, since ",
                 backend->name, " refused its ", forms[i]->name, " form: ", *error));
@@ -152,16 +171,23 @@ std::optional<std::string> Recipe::Build(const Profile& profile, const std::stri
   }
 }
 
-void* Recipe::Load(std::string_view plan, std::vector<TftrtTensor>* inputs,
-                   std::vector<TftrtTensor>* outputs, std::string* error) const {
+std::shared_ptr<const LoadedPlan> Recipe::Load(std::string_view plan, std::string* error) const {
   // Only ONNX Runtime reads the weights here, and it has one form.
   Spec spec(*this, *backend.ChooseForms(segment).back());
   std::shared_lock lock(DeviceWideWork());
   Device::Scope scope(device);
-  void* engine = backend.Call(&TftrtBackend::load, error, &spec, plan.data(), plan.size());
-  *inputs = spec.input_list;
-  *outputs = spec.output_list;
-  return engine;
+  auto loaded = std::make_shared<LoadedPlan>(*this);
+  loaded->handle = backend.Call(&TftrtBackend::load, error, &spec, plan.data(), plan.size());
+  loaded->inputs = spec.input_list;
+  loaded->outputs = spec.output_list;
+  const bool ok = loaded->handle && TypesAgree(segment.inputs, loaded->inputs, error) &&
+                  TypesAgree(segment.outputs, loaded->outputs, error);
+  return ok ? loaded : nullptr;
+}
+
+LoadedPlan::~LoadedPlan() {
+  Device::Scope scope(recipe.device);
+  recipe.backend.Release(&TftrtBackend::release_engine, handle);
 }
 
 std::vector<TftrtTensor> TensorsOf(const std::vector<Binding>& bindings) {

@@ -15,6 +15,8 @@
 
 namespace tftrt_ext {
 
+struct LoadedPlan;
+
 struct Recipe {
   std::shared_ptr<const Bundle> bundle;
   const Segment& segment;
@@ -22,14 +24,25 @@ struct Recipe {
   Device& device;
 
   // `timings_path` is a file for the timing cache, or "" for the one in the cache folder.
-  std::optional<std::string> Build(const Profile& profile, const std::string& timings_path,
-                                   bool will_load, std::string* error) const;
+  std::optional<std::string> Build(const std::vector<Profile>& profiles,
+                                   const std::string& timings_path, bool will_load,
+                                   std::string* error) const;
 
-  // Fills `inputs` and `outputs` with the types and places that the engine wants.
-  void* Load(std::string_view plan, std::vector<TftrtTensor>* inputs,
-             std::vector<TftrtTensor>* outputs, std::string* error) const;
+  std::shared_ptr<const LoadedPlan> Load(std::string_view plan, std::string* error) const;
 
   std::string Target() const { return backend.Target(device, segment.options); }
+};
+
+// The backend's engine, with the weights. The profiles that were built together share one.
+struct LoadedPlan {
+  explicit LoadedPlan(const Recipe& recipe) : recipe(recipe) {}
+  LoadedPlan(const LoadedPlan&) = delete;
+  ~LoadedPlan();
+
+  const Recipe recipe;
+  void* handle = nullptr;
+  // With the types and places that the engine wants.
+  std::vector<TftrtTensor> inputs, outputs;
 };
 
 // Views of the bindings, with no data.

@@ -1,4 +1,4 @@
-// The native backend's builder: an ONNX model and one profile -> a plan.
+// The native backend's builder: an ONNX model and its profiles -> a plan.
 
 #ifdef TFTRT_EXT_WITH_TENSORRT
 
@@ -81,7 +81,8 @@ bool SetRange(const nv::ITensor& tensor, const TftrtTensor& input, const TftrtRa
   return true;
 }
 
-bool AddProfile(const TftrtSpec& spec, const nv::INetworkDefinition& network, nv::IBuilder& builder,
+bool AddProfile(const TftrtSpec& spec, const TftrtRange* ranges,
+                const nv::INetworkDefinition& network, nv::IBuilder& builder,
                 nv::IBuilderConfig& config, const TftrtSink* error) {
   nv::IOptimizationProfile* profile = builder.createOptimizationProfile();
   for (int i = 0; i < network.getNbInputs(); ++i) {
@@ -94,7 +95,7 @@ bool AddProfile(const TftrtSpec& spec, const nv::INetworkDefinition& network, nv
       return Logger::Fail(error,
                           "the values of " + name + " decide a shape, but it is no shape input");
     }
-    if (!SetRange(tensor, spec.inputs[at], spec.ranges[at], *profile)) {
+    if (!SetRange(tensor, spec.inputs[at], ranges[at], *profile)) {
       return Logger::Fail(error, "TensorRT refused the profile of " + name);
     }
   }
@@ -192,7 +193,10 @@ int32_t Build(const TftrtSpec* spec, const TftrtSink* plan, const TftrtSink* err
 #if NV_TENSORRT_MAJOR < 10
   ConfigureWeakTyping(*spec, *network, *config);
 #endif
-  if (!AddProfile(*spec, *network, *builder, *config, error)) return false;
+  for (int64_t i = 0; i < spec->profile_count; ++i) {
+    const TftrtRange* ranges = spec->ranges + i * spec->input_count;
+    if (!AddProfile(*spec, ranges, *network, *builder, *config, error)) return false;
+  }
   const std::string stored = ReadTimings(*spec);
   timings = ParseTimings(stored, *config);
   if (!timings || !config->setTimingCache(*timings, false)) {  // They are another GPU's.

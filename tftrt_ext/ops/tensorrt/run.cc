@@ -97,8 +97,12 @@ void* Load(TftrtSpec* spec, const void* plan, size_t size, const TftrtSink* erro
 
 int32_t Inspect(void* handle, const TftrtSink* json, const TftrtSink* error) {
   Logger::Clear();
-  const std::unique_ptr<nv::IEngineInspector> inspector(
-      static_cast<Engine*>(handle)->engine->createEngineInspector());
+  auto& [engine, context] = *static_cast<Context*>(handle);
+  const std::unique_ptr<nv::IEngineInspector> inspector(engine.engine->createEngineInspector());
+  if (inspector && engine.engine->getNbOptimizationProfiles() > 1) {
+    context->setNvtxVerbosity(nv::ProfilingVerbosity::kDETAILED);  // It may limit the inspector's.
+    inspector->setExecutionContext(context.get());
+  }
   const char* text =
       inspector ? inspector->getEngineInformation(nv::LayerInformationFormat::kJSON) : nullptr;
   if (!text) return Logger::Fail(error, "TensorRT cannot inspect the engine");
@@ -106,7 +110,7 @@ int32_t Inspect(void* handle, const TftrtSink* json, const TftrtSink* error) {
   return true;
 }
 
-void* CreateContext(void* handle, const TftrtSink* error) {
+void* CreateContext(void* handle, int32_t profile, const TftrtSink* error) {
   Logger::Clear();
   Engine& engine = *static_cast<Engine*>(handle);
   std::lock_guard lock(engine.creation_mutex);
@@ -117,8 +121,8 @@ void* CreateContext(void* handle, const TftrtSink* error) {
   std::unique_ptr<nv::IExecutionContext> context(
       engine.engine->createExecutionContext(nv::ExecutionContextAllocationStrategy::kUSER_MANAGED));
 #endif
-  if (!context || (context->getOptimizationProfile() != 0 &&
-                   !context->setOptimizationProfileAsync(0, engine.stream))) {
+  if (!context || (context->getOptimizationProfile() != profile &&
+                   !context->setOptimizationProfileAsync(profile, engine.stream))) {
     Logger::Fail(error, "TensorRT cannot create an execution context");
     return nullptr;
   }
@@ -206,8 +210,8 @@ const TftrtBackend* NativeBackend(std::string* why_not) {
       /*runs_to_learn_shapes=*/false,
       tensorrt::Build,
       tensorrt::Load,
-      tensorrt::Inspect,
       tensorrt::CreateContext,
+      tensorrt::Inspect,
       tensorrt::Reshape,
       tensorrt::Enqueue,
       [](void* context) { delete static_cast<tensorrt::Context*>(context); },

@@ -123,6 +123,7 @@ class Spec(ctypes.Structure):
         ("outputs", POINTER(Tensor)),
         ("output_count", c_int64),
         ("ranges", POINTER(Range)),
+        ("profile_count", c_int64),
         ("workspace_bytes", c_int64),
         ("optimization_level", c_int32),
         ("hardware_compatible", c_int32),
@@ -155,11 +156,11 @@ class Context(Protocol):
         self, inputs: list[Tensor], outputs: list[Tensor], scratch: int, size: int, stream: int
     ) -> None: ...
 
+    def inspect(self) -> str: ...
+
 
 class Engine(Protocol):
-    def create_context(self) -> Context: ...
-
-    def inspect(self) -> str: ...
+    def create_context(self, profile: int) -> Context: ...
 
 
 class Backend(Protocol):
@@ -192,8 +193,8 @@ _Tensors, _Sink = POINTER(Tensor), POINTER(Sink)
 _FUNCTIONS = {
     "build": CFUNCTYPE(c_int32, POINTER(Spec), _Sink, _Sink),
     "load": CFUNCTYPE(c_void_p, POINTER(Spec), c_void_p, c_size_t, _Sink),
+    "create_context": CFUNCTYPE(c_void_p, c_void_p, c_int32, _Sink),
     "inspect": CFUNCTYPE(c_int32, c_void_p, _Sink, _Sink),
-    "create_context": CFUNCTYPE(c_void_p, c_void_p, _Sink),
     "reshape": CFUNCTYPE(c_int32, c_void_p, _Tensors, _Tensors, POINTER(c_int64), _Sink),
     "enqueue": CFUNCTYPE(c_int32, c_void_p, _Tensors, _Tensors, c_void_p, c_int64, c_void_p, _Sink),
     "release_context": CFUNCTYPE(None, c_void_p),
@@ -283,9 +284,9 @@ class _Adapter:
         json.contents.send(self._held[handle][0].inspect().encode())
         return 1
 
-    def create_context(self, handle: int) -> int:
+    def create_context(self, handle: int, profile: int) -> int:
         engine, input_count, output_count = self._held[handle]
-        return self._hold(engine.create_context(), input_count, output_count)
+        return self._hold(engine.create_context(profile), input_count, output_count)
 
     def reshape(self, handle: int, inputs: Any, outputs: Any, scratch_size: Any) -> int:
         context, input_count, output_count = self._held[handle]

@@ -148,18 +148,18 @@ class _Engine:
         self.session = shared
         self.output_names = output_names
 
-    def create_context(self) -> _Context:
+    def create_context(self, profile: int) -> _Context:
         return _Context(self)
-
-    def inspect(self) -> str:
-        inputs = [value.name for value in self.session.get_inputs()]
-        return json.dumps({"Layers": [], "Bindings": inputs + self.output_names})
 
 
 class _Context:
     def __init__(self, engine: _Engine) -> None:
         self._engine = engine
         self._results: list[np.ndarray] = []
+
+    def inspect(self) -> str:
+        inputs = [value.name for value in self._engine.session.get_inputs()]
+        return json.dumps({"Layers": [], "Bindings": inputs + self._engine.output_names})
 
     def reshape(self, inputs: list[Tensor], outputs: list[Tensor]) -> int:
         feeds = {tensor.name: tensor.array() for tensor in inputs}

@@ -155,9 +155,9 @@ class TensorRt:
         if not self.strongly_typed:
             nodes = {name.decode() for name in items(spec.float32_nodes, spec.float32_node_count)}
             weak_typing.configure(trt, network, config, spec.precision.decode(), nodes)
-        if network.num_inputs:
+        for index in range(spec.profile_count if network.num_inputs else 0):
             profile = builder.create_optimization_profile()
-            _fill_profile(profile, network, spec)
+            _fill_profile(profile, index, network, spec)
             _errors.require(config.add_optimization_profile(profile) >= 0, "the profile is invalid")
         # TensorRT-RTX times nothing: it chooses its kernels when a plan is loaded.
         stored = _read_timings(spec)
@@ -230,12 +230,12 @@ def _parse(parser: Any, spec: Spec) -> None:
     _errors.require(parsed, "; ".join(["TensorRT cannot parse the graph", *errors]))
 
 
-def _fill_profile(profile: Any, network: Any, spec: Spec) -> None:
+def _fill_profile(profile: Any, index: int, network: Any, spec: Spec) -> None:
     positions = {spec.inputs[at].name: at for at in range(spec.input_count)}
     for tensor in map(network.get_input, range(network.num_inputs)):
         name = tensor.name
         at = _errors.require(positions.get(name), f"the segment has no input {name}")
-        given, limits = spec.inputs[at], spec.ranges[at]
+        given, limits = spec.inputs[at], spec.ranges[index * spec.input_count + at]
         bounds = [items(bound, limits.count) for bound in (limits.min, limits.opt, limits.max)]
         if tensor.is_shape_tensor:
             problem = f"the values of {name} decide a shape, but it is no shape input"
@@ -277,7 +277,7 @@ class _Engine:
         self._stream = stream
         self._lock = threading.Lock()
 
-    def create_context(self) -> _Context:
+    def create_context(self, profile: int) -> _Context:
         trt = self.backend.trt
         _errors.clear()
         with self._lock:
@@ -287,27 +287,33 @@ class _Engine:
             else:
                 context = self.engine.create_execution_context_without_device_memory()
             _errors.require(context, "TensorRT cannot create an execution context")
-            if context.active_optimization_profile != 0:
-                context.set_optimization_profile_async(0, self._stream)
+            if context.active_optimization_profile != profile:
+                context.set_optimization_profile_async(profile, self._stream)
+            chosen = context.active_optimization_profile == profile
+            _errors.require(chosen, f"TensorRT cannot select the plan's profile {profile}")
         # Plans keep their layers' details for the inspector, but a request should not format them.
         context.nvtx_verbosity = trt.ProfilingVerbosity.NONE
         return _Context(self, context)
-
-    def inspect(self) -> str:
-        inspector = self.engine.create_engine_inspector()
-        return inspector.get_engine_information(self.backend.trt.LayerInformationFormat.JSON)
 
 
 class _Context:
     """C++ releases an engine's contexts before the engine."""
 
     def __init__(self, engine: _Engine, context: Any) -> None:
-        self._context = context
+        self._engine, self._context = engine, context
         # Only strongly typed versions can say how much less the present shapes need.
         self._fixed_scratch = (
             None if engine.backend.strongly_typed else engine.engine.device_memory_size
         )
         self._takes_size = hasattr(context, "set_device_memory")
+
+    def inspect(self) -> str:
+        trt, engine = self._engine.backend.trt, self._engine.engine
+        inspector = engine.create_engine_inspector()
+        if engine.num_optimization_profiles > 1:
+            self._context.nvtx_verbosity = trt.ProfilingVerbosity.DETAILED  # It may limit it.
+            inspector.execution_context = self._context
+        return inspector.get_engine_information(trt.LayerInformationFormat.JSON)
 
     def _bind(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
