@@ -36,7 +36,7 @@ class TrtGraphConverterV2:
         dynamic_shape_profile_strategy: str | None = None,
         max_workspace_size_bytes: int = options.DEFAULT_TRT_MAX_WORKSPACE_SIZE_BYTES,
         precision_mode: str = "FP32",
-        minimum_segment_size: int = 3,
+        minimum_segment_size: int = options.DEFAULT_MINIMUM_SEGMENT_SIZE,
         maximum_cached_engines: int = 1,
         use_calibration: bool = True,
         allow_build_at_runtime: bool = True,
@@ -95,6 +95,7 @@ class TrtGraphConverterV2:
             minimum_segment_size=options.whole_number(
                 "minimum_segment_size", params.minimum_segment_size, -1
             ),
+            size_is_given=not isinstance(params.minimum_segment_size, options.Default),
             require_full=require_full_conversion,
             never_slower=never_slower,
             backend=engines.check_backend(backend),

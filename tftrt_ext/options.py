@@ -15,6 +15,13 @@ DEFAULT_TRT_MAX_WORKSPACE_SIZE_BYTES = 2**63 - 513
 """As in TF-TRT, this means no limit but the GPU's memory."""
 
 
+class Default(int):
+    """A number that the user did not choose. It equals one that they did."""
+
+
+DEFAULT_MINIMUM_SEGMENT_SIZE = Default(3)
+
+
 class TrtPrecisionMode:
     FP32 = "FP32"
     FP16 = "FP16"
@@ -32,7 +39,7 @@ class TrtConversionParams(NamedTuple):
 
     max_workspace_size_bytes: int = DEFAULT_TRT_MAX_WORKSPACE_SIZE_BYTES
     precision_mode: str = TrtPrecisionMode.FP32
-    minimum_segment_size: int = 3
+    minimum_segment_size: int = DEFAULT_MINIMUM_SEGMENT_SIZE
     maximum_cached_engines: int = 1
     use_calibration: bool = True
     allow_build_at_runtime: bool = True

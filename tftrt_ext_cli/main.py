@@ -83,6 +83,7 @@ _LEVEL = "TensorRT's effort, from 0 (quickest build) to 5."
 
 @app.command()
 def convert(
+    context: typer.Context,
     source: Annotated[Path, Argument(metavar="SRC", help="The SavedModel's folder.")],
     destination: Annotated[Path, Argument(metavar="DST", help="The folder to write.")],
     precision: Annotated[str, Option(help="fp32, fp16, bf16, int8 or fp8.")] = "fp16",
@@ -101,7 +102,9 @@ def convert(
         bool, Option(help="Let more than the batch vary in an engine.")
     ] = True,
     max_profiles: Annotated[int, Option(help="The most engines for one node.")] = 8,
-    minimum_segment_size: Annotated[int, Option(help="The fewest ops worth an engine.")] = 3,
+    minimum_segment_size: Annotated[
+        int, Option(help="The fewest ops worth an engine. If given, it alone decides.")
+    ] = 3,
     maximum_cached_engines: Annotated[int, Option(help="The most engines built at run time.")] = 1,
     build_at_runtime: Annotated[bool, Option(help="Build engines for new shapes.")] = True,
     calibration: Annotated[bool, Option(help="Off: take ranges from the graph's own ops.")] = True,
@@ -145,6 +148,8 @@ def convert(
 ) -> None:
     """Convert a model, verify it, time it and report."""
     flags = dict(locals())
+    if getattr(context.get_parameter_source("minimum_segment_size"), "name", "") == "DEFAULT":
+        del flags["minimum_segment_size"]
     with console.user_errors(imports):
         from tftrt_ext_cli import commands
         from tftrt_ext_cli.data import Inputs

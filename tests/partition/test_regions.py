@@ -5,17 +5,17 @@ from hypothesis import strategies as st
 
 from tftrt_ext.core.graph import Graph, Node, Ref, TensorSpec
 from tftrt_ext.partition import clusters
-from tftrt_ext.partition.regions import partition
+from tftrt_ext.partition.regions import Terms, partition
 
 FLOAT = (TensorSpec("float32", (None, 4)),)
 
 
-def graph_from(edges, controls=None, results=None):
+def graph_from(edges, controls=None, results=None, heavy=()):
     """`edges` maps each node to those it reads. One that reads nothing is an argument."""
     nodes = {
         name: Node(
             name,
-            "AddN" if sources else "_Arg",
+            ("MatMul" if name in heavy else "AddN") if sources else "_Arg",
             {"inputs": tuple(map(Ref, sources))},
             {},
             FLOAT,
@@ -28,7 +28,7 @@ def graph_from(edges, controls=None, results=None):
 
 def cut(graph, refused="", minimum_size=1, most_regions=10**6):
     refusals = dict.fromkeys(refused, "unsupported")
-    return partition(graph, refusals, minimum_size=minimum_size, most_regions=most_regions)
+    return partition(graph, refusals, Terms(minimum_size, most_regions))
 
 
 def names(parts):
@@ -53,6 +53,21 @@ def test_a_side_branch_joins_the_region_that_reads_it():
     assert names(cut(graph, "u")) == ["a", "mb"]
 
 
+def test_a_light_detour_is_taken_before_the_heavy_work_and_not_inside_it():
+    edges = {"x": "", "m": "x", "u": "m", "a": "m", "b": "a", "c": "bu", "d": "c"}
+    assert names(cut(graph_from(edges, heavy="abd"), "u")) == ["m", "abcd"]
+
+
+def test_a_light_detour_from_the_middle_is_taken_after_the_heavy_work():
+    edges = {"x": "", "a": "x", "u": "a", "b": "a", "c": "b", "d": "cu"}
+    assert names(cut(graph_from(edges, heavy="abc"), "u")) == ["abc", "d"]
+
+
+def test_a_decoder_that_waits_for_its_encoder_stays_whole():
+    edges = {"x": "", "m": "x", "e": "m", "u": "e", "a": "m", "b": "a", "c": "bu"}
+    assert names(cut(graph_from(edges, heavy="eabc"), "u")) == ["me", "abc"]
+
+
 def test_independent_branches_share_one_region():
     assert names(cut(graph_from({"x": "", "a": "x", "b": "x"}, results="ab"))) == ["ab"]
 
@@ -74,7 +89,8 @@ def random_graphs(draw):
         edges[str(node)] = draw(st.lists(earlier, min_size=1, max_size=3))
         controls[str(node)] = draw(st.lists(earlier, max_size=1)) if node % 3 == 0 else []
     refused = draw(st.sets(st.sampled_from(list(edges)[1:]), max_size=size // 2))
-    return graph_from(edges, controls), refused
+    heavy = draw(st.sets(st.sampled_from(list(edges)[1:])))
+    return graph_from(edges, controls, heavy=heavy), refused
 
 
 def has_cycle(graph, regions):

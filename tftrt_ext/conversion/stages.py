@@ -33,6 +33,7 @@ class Conversion:
     max_profiles: int
     engine_options: EngineOptions
     minimum_segment_size: int
+    size_is_given: bool
     require_full: bool
     never_slower: bool
     backend: str | None
@@ -140,6 +141,8 @@ class Conversion:
             options.denied_ops(),
             self.engine_options,
             self.settings.precision,
+            thrifty=not (self.size_is_given or self.require_full),
+            settles=not self.require_full,
         )
         plan = planning.plan_model(self.source, self.signatures, policy, ranks)
         plan = calibration.identify(plan, self.settings)

@@ -54,6 +54,9 @@ class Checkable:
                 else:
                     self._used |= {a, b}
 
+    def __len__(self) -> int:
+        return len(self._checks)
+
     def conditions(self, inputs: Sequence[Value]) -> Conditions:
         new = {old: index for index, old in enumerate(sorted(self._used))}
 

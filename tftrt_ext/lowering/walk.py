@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 from tftrt_ext.core.graph import Graph, Node, Ref, TensorSpec
-from tftrt_ext.lowering import arrays, fusion, layout
+from tftrt_ext.lowering import arrays, asserts, fusion, layout
 from tftrt_ext.lowering.builder import Builder
 from tftrt_ext.lowering.dims import Dim
 from tftrt_ext.lowering.narrowing import Narrowing
@@ -91,6 +91,8 @@ class Walk:
         return rule
 
     def _lower(self, node: Node) -> None:
+        if node.op == "Assert":
+            return asserts.require(self.builder, self.graph, node.inputs[0], self._values)
         rule = self._rule(node)
         keywords = rule.keywords(node.attrs)
         operands = [

@@ -1,42 +1,97 @@
 """Group the nodes of a DAG into convex clusters. Nodes are integers, in topological order.
 
-Levels do nearly all the work, in linear time. A node's level is the most times that a path to it
-passes from an eligible node to another kind. A path that leaves a set of eligible nodes of one
-level can only come back at a higher level, so each such set is convex. The few clusters that
+Levels do nearly all the work, in linear time. The level never falls along an edge, and rises
+wherever one passes from an eligible node to another kind. A path that leaves a set of eligible
+nodes of one level can only come back at a higher level, so each such set is convex. The few that
 result are then merged pairwise, wherever no other path joins the pair.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 Edges = Sequence[Sequence[int]]
 """For each node, the nodes that it needs."""
 
 
-def connected_clusters(data: Edges, control: Edges, eligible: Sequence[bool]) -> list[list[int]]:
-    """Clusters that data edges connect, no two of which can merge without making a cycle."""
-    needs = [(*tensors, *waits) for tensors, waits in zip(data, control, strict=True)]
-    level: list[int] = []
-    for node, sources in enumerate(needs):
-        steps = (level[s] + (eligible[s] and not eligible[node]) for s in sources)
-        level.append(max(steps, default=0))
+def connected_clusters(
+    needs: Edges, kinds: Sequence[int], heavy: Sequence[bool]
+) -> list[list[int]]:
+    """Clusters that edges connect, no two of which can merge without making a cycle.
+
+    A cluster's nodes are of one kind. Those of kind 0 join none.
+    """
+    level = _Levels(needs, kinds, heavy).choose()
 
     # Control edges join too: two clusters of one level could otherwise wait for each other.
     sets = _Sets(len(needs))
     for node, sources in enumerate(needs):
         for source in sources:
-            if eligible[node] and eligible[source] and level[node] == level[source]:
+            if kinds[node] and kinds[source] and level[node] == level[source]:
                 sets.join(source, node)
 
     roots = {sets.find(node) for node in range(len(needs))}
-    order = sorted(roots, key=lambda root: (level[root], eligible[root], root))
-    _Contraction(sets, order, needs, data, eligible).run()
-    return sets.groups(node for node, fit in enumerate(eligible) if fit)
+    order = sorted(roots, key=lambda root: (level[root], kinds[root], root))
+    _Contraction(sets, order, needs, kinds).run()
+    return sets.groups(node for node, kind in enumerate(kinds) if kind)
 
 
-def join_independent(clusters: Sequence[Sequence[int]], needs: Edges) -> list[list[int]]:
+class _Levels:
+    """Heavy nodes stand only on multiples of a stride that no path is long enough to cross.
+
+    So light detours, such as a branch that builds a mask, fit in below the heavy work, and only a
+    path from one heavy node to another can part the two.
+    """
+
+    def __init__(self, needs: Edges, kinds: Sequence[int], heavy: Sequence[bool]) -> None:
+        self._needs, self._kinds, self._heavy = needs, kinds, heavy
+        self._stride = len(needs) + 2
+
+    def choose(self) -> list[int]:
+        """As early as possible, but what only feeds later heavy work moves up to that work."""
+        early = self._earliest({})
+        late = self._latest(early, set())
+        held: set[int] = set()
+        for node, sources in enumerate(self._needs):
+            follows = any(source in held and early[source] == early[node] for source in sources)
+            if follows or (self._heavy[node] and late[node] == early[node]):
+                held.add(node)
+        late = self._latest(early, held)
+        return self._earliest(
+            {n: at for n, at in late.items() if at % self._stride == 0 and self._kinds[n]}
+        )
+
+    def _step(self, source: int, node: int) -> int:
+        return self._kinds[source] not in (0, self._kinds[node])
+
+    def _earliest(self, floors: Mapping[int, int]) -> list[int]:
+        level: list[int] = []
+        for node, sources in enumerate(self._needs):
+            least = max([floors.get(node, 1), *(level[s] + self._step(s, node) for s in sources)])
+            level.append(least + -least % self._stride * self._heavy[node])
+        return level
+
+    def _latest(self, early: Sequence[int], held: set[int]) -> dict[int, int]:
+        """For the nodes that lead to heavy work, the last level that does not delay it."""
+        late: dict[int, int] = {}
+        for node in reversed(range(len(early))):
+            if self._heavy[node]:
+                most = late.get(node, early[node])
+                late[node] = most - most % self._stride
+            if node in late:
+                late[node] = early[node] if node in held else late[node]
+                for source in self._needs[node]:
+                    limit = late[node] - self._step(source, node)
+                    late[source] = min(late.get(source, limit), limit)
+        return late
+
+
+def join_independent(
+    clusters: Sequence[Sequence[int]],
+    needs: Edges,
+    go_together: Callable[[Sequence[int], Sequence[int]], bool],
+) -> list[list[int]]:
     """Join clusters that no path connects: one engine call costs less than two."""
     owner = list(range(len(needs)))
     for cluster in clusters:
@@ -58,10 +113,14 @@ def join_independent(clusters: Sequence[Sequence[int]], needs: Edges) -> list[li
             waiting[target] -= 1
             if not waiting[target]:
                 ready.append(target)
-    joined: dict[int, list[int]] = defaultdict(list)
+    joined: dict[int, list[list[int]]] = defaultdict(list)
     for cluster in clusters:
-        joined[depth[cluster[0]]].extend(cluster)
-    return [sorted(joined[key]) for key in sorted(joined)]
+        peers = joined[depth[cluster[0]]]
+        if peer := next((other for other in peers if go_together(other, cluster)), None):
+            peer.extend(cluster)
+        else:
+            peers.append(list(cluster))
+    return [sorted(cluster) for key in sorted(joined) for cluster in joined[key]]
 
 
 def _successors(needs: Edges, owner: Sequence[int]) -> dict[int, set[int]]:
@@ -98,39 +157,37 @@ class _Sets:
 class _Contraction:
     """Merges neighbouring clusters, and keeps a topological order that bounds each search."""
 
-    def __init__(
-        self, sets: _Sets, order: list[int], needs: Edges, data: Edges, eligible: Sequence[bool]
-    ) -> None:
+    def __init__(self, sets: _Sets, order: list[int], needs: Edges, kinds: Sequence[int]) -> None:
         owner = [sets.find(node) for node in range(len(needs))]
         self._sets = sets
-        self._eligible = eligible
+        self._kinds = kinds
         self._order: list[int | None] = list(order)
         self._place = {node: place for place, node in enumerate(order)}
         self._next = _successors(needs, owner)
-        self._readers = _successors(data, owner)
 
     def run(self) -> None:
         merged = True
         while merged:
             merged = False
             for cluster in [node for node in self._order if node is not None]:
-                while self._eligible[cluster] and cluster in self._place and self._grow(cluster):
+                while self._kinds[cluster] and cluster in self._place and self._grow(cluster):
                     merged = True
 
-    def _current(self, edges: dict[int, set[int]], node: int) -> set[int]:
-        edges[node] = {self._sets.find(target) for target in edges[node]} - {node}
-        return edges[node]
+    def _current(self, node: int) -> set[int]:
+        self._next[node] = {self._sets.find(target) for target in self._next[node]} - {node}
+        return self._next[node]
 
     def _grow(self, cluster: int) -> bool:
-        readers = {node for node in self._current(self._readers, cluster) if self._eligible[node]}
+        kind = self._kinds[cluster]
+        readers = {n for n in self._current(cluster) if self._kinds[n] == kind}
         if not readers:
             return False
         limit = max(self._place[node] for node in readers)
-        direct = {n for n in self._current(self._next, cluster) if self._place[n] <= limit}
+        direct = {n for n in self._current(cluster) if self._place[n] <= limit}
         indirect: set[int] = set()
         stack = list(direct)
         while stack:
-            for node in self._current(self._next, stack.pop()):
+            for node in self._current(stack.pop()):
                 if node not in indirect and self._place[node] <= limit:
                     indirect.add(node)
                     stack.append(node)
@@ -153,4 +210,3 @@ class _Contraction:
         self._place |= {node: stop + 1 - len(moved) + i for i, node in enumerate(moved)}
         self._sets.join(cluster, reader)
         self._next[cluster] |= self._next.pop(reader, set())
-        self._readers[cluster] |= self._readers.pop(reader, set())

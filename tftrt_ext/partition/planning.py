@@ -14,7 +14,9 @@ from tftrt_ext import lowering, precision
 from tftrt_ext.core.graph import Graph, Ref, Region, Shape
 from tftrt_ext.core.records import Records
 from tftrt_ext.core.segments import EngineOptions, Segment
-from tftrt_ext.partition.regions import partition
+from tftrt_ext.partition import checks, roles, settling
+from tftrt_ext.partition.regions import Terms, computing, partition
+from tftrt_ext.partition.sharing import share_sizes
 from tftrt_ext.savedmodel import control_flow, xla
 from tftrt_ext.savedmodel.analysis import Analysis, analyse
 from tftrt_ext.savedmodel.entry import Entry, Layout
@@ -37,6 +39,10 @@ class Policy:
     options: EngineOptions
     precision: str
     """Part of each node's name, so that two conversions of one model count apart in `stats()`."""
+    thrifty: bool = True
+    """Light work must earn its engine call. False where the user has said what is worth one."""
+    settles: bool = True
+    """Cut where shapes settle, although that leaves nodes in TensorFlow."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,7 @@ class FunctionPlan:
     """The argument for each of the signature's inputs, if it is a signature."""
     analysis: Analysis
     refusals: Mapping[str, str]
-    minimum_size: int
+    terms: Terms
     placements: tuple[Placement, ...]
     reasons: Mapping[str, str]
     """Why each other node that computes something stays in TensorFlow."""
@@ -161,10 +167,13 @@ class _Planner:
     def segments(self) -> list[Segment]:
         return [segment for segment, _ in self._lowered.values()]
 
-    def plan(self, entry: Entry, label: str, shapes: Mapping[str, Shape]) -> FunctionPlan:
+    def plan(
+        self, entry: Entry, label: str, shapes: Mapping[str, Shape], *, is_body: bool = False
+    ) -> FunctionPlan:
         analysis = analyse(
             entry.flat, entry.values, shapes, self._folder, trust_shapes=self._trust_shapes
         )
+        analysis = checks.with_messages(analysis)
         graph = analysis.graph
         refusals = {**lowering.refusals(graph), **analysis.pinned}
         bodies = {}
@@ -174,7 +183,8 @@ class _Planner:
             elif node.op in control_flow.KINDS:
                 bodies[node.name] = self._bodies(analysis, node.name, entry.signature, label)
                 refusals[node.name] = "control flow runs in TensorFlow; its bodies are converted"
-        placements, reasons = self._place(graph, refusals)
+        terms = self._terms(analysis, refusals, is_body)
+        analysis, placements, reasons = self._place(analysis, refusals, terms)
         return FunctionPlan(
             entry.name,
             label,
@@ -182,7 +192,7 @@ class _Planner:
             entry.inputs,
             analysis,
             refusals,
-            self._policy.minimum_segment_size,
+            terms,
             placements,
             reasons,
             bodies,
@@ -210,31 +220,55 @@ class _Planner:
             }
             part = "body" if control_flow.is_loop(op) else f"branch {index}"
             body = Entry(name, signature, flats[name], values, {})
-            plans.append(self.plan(body, f"{label} > {node} > {part}", shapes))
+            plans.append(self.plan(body, f"{label} > {node} > {part}", shapes, is_body=True))
         return tuple(plans)
 
+    def _terms(self, analysis: Analysis, refusals: Mapping[str, str], is_body: bool) -> Terms:
+        graph, policy = analysis.graph, self._policy
+        found = checks.find(analysis, self._library)
+        terms = Terms(
+            policy.minimum_segment_size, policy.most_engines, policy.thrifty, is_body, found
+        )
+        eligible = [name for name in computing(graph) if name not in refusals]
+        if not policy.settles or not any(roles.is_heavy(graph.nodes[name]) for name in eligible):
+            return terms
+        apart = settling.content_arithmetic(graph, set(eligible))
+        extents = lowering.extents(graph, (name for name in eligible if name not in apart))
+        return dataclasses.replace(terms, extents=extents, apart=apart)
+
     def _place(
-        self, graph: Graph, refusals: dict[str, str]
-    ) -> tuple[tuple[Placement, ...], Mapping[str, str]]:
+        self, analysis: Analysis, refusals: dict[str, str], terms: Terms
+    ) -> tuple[Analysis, tuple[Placement, ...], Mapping[str, str]]:
         """Some nodes turn out unfit only in their region. Those go, and the rest is cut anew."""
         while True:
-            parts = partition(
-                graph,
-                refusals,
-                minimum_size=self._policy.minimum_segment_size,
-                most_regions=self._policy.most_engines,
-            )
+            parts = partition(analysis.graph, refusals, terms)
+            shared = share_sizes(analysis, parts.regions, refusals)
             placements = []
             refused: dict[str, str] = {}
-            for region in parts.regions:
+            for region in shared.regions:
                 try:
-                    placements.append(self._placement(graph, region))
+                    placements.append(self._placement(shared.analysis.graph, region))
                 except lowering.Refused as refusal:
                     inside = {k: v for k, v in refusal.reasons.items() if k in region.nodes}
                     refused |= inside or dict.fromkeys(region.nodes, str(refusal))
             if not refused:
-                return tuple(placements), parts.reasons
-            refusals |= refused
+                break
+            refusals |= {shared.originals.get(name, name): why for name, why in refused.items()}
+
+        flat, waits = checks.with_waits_moved(shared.analysis.flat, shared.regions, parts.ignored)
+        converted = {name for region in shared.regions for name in region.nodes}
+        reasons = {
+            name: parts.reasons.get(name, "it is quicker to repeat than to pass on from an engine")
+            for name in computing(shared.analysis.graph)
+            if name not in converted
+        }
+        return (
+            dataclasses.replace(shared.analysis, flat=flat),
+            tuple(
+                dataclasses.replace(at, waits=w) for at, w in zip(placements, waits, strict=True)
+            ),
+            reasons,
+        )
 
     def _placement(self, graph: Graph, region: Region) -> Placement:
         content = self._content(graph, region)
@@ -286,6 +320,8 @@ class _Planner:
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def _digest(self, value: np.ndarray) -> str:
+        if value.dtype == object:
+            return repr(value.tolist())
         if id(value) not in self._digests:
             data = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
             digest = hashlib.sha256(data.data).hexdigest()

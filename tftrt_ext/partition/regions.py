@@ -2,15 +2,31 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tftrt_ext.core.graph import Graph, Node, Ref, Region
+from tftrt_ext.partition import checks, roles, settling
 from tftrt_ext.partition.clusters import connected_clusters, join_independent
 
-_FREE = frozenset({"Identity", "IdentityN", "Snapshot", "StopGradient"})
 _PLUMBING = frozenset({"_Arg", "Const", "NoOp"})
-_LONGEST_SHAPE = 8
+_OUT, _MAIN, _APART = range(3)
+
+
+@dataclass(frozen=True)
+class Terms:
+    """How one function is cut."""
+
+    minimum_size: int
+    most_regions: int
+    thrifty: bool = False
+    """Light work must earn its engine call. False where the user has said what is worth one."""
+    is_body: bool = False
+    checks: frozenset[str] = frozenset()
+    extents: settling.Extents = field(default_factory=dict)
+    apart: Mapping[str, str] = field(default_factory=dict)
+    """The nodes that must not share an engine with heavy work, each with the reason."""
 
 
 @dataclass(frozen=True)
@@ -19,49 +35,145 @@ class Partition:
     """Each one comes after those that it needs."""
     reasons: Mapping[str, str]
     """For each node that computes something and is in no region, why."""
+    ignored: Mapping[str, Sequence[str]]
+    """The control edges that were left out of account, by their source."""
 
 
-def partition(
-    graph: Graph, refusals: Mapping[str, str], *, minimum_size: int, most_regions: int
-) -> Partition:
-    nodes = list(graph.nodes.values())
-    index = {node.name: i for i, node in enumerate(nodes)}
-    idle = _final_identities(nodes)
-    computes = [
-        node.op not in _PLUMBING and node.name not in idle and not graph.is_constant(node)
-        for node in nodes
+def partition(graph: Graph, refusals: Mapping[str, str], terms: Terms) -> Partition:
+    return _Cut(graph, refusals, terms).run()
+
+
+def computing(graph: Graph) -> list[str]:
+    """The nodes that are either in a region or have a reason."""
+    idle = final_identities(list(graph.nodes.values()))
+    return [
+        name
+        for name, node in graph.nodes.items()
+        if node.op not in _PLUMBING and name not in idle and not graph.is_constant(node)
     ]
-    data = [[index[r.node] for r in node.inputs if r not in graph.constants] for node in nodes]
-    control = [[index[name] for name in node.after] for node in nodes]
-    eligible = [
-        fit and node.name not in refusals for node, fit in zip(nodes, computes, strict=True)
-    ]
-    reasons = {
-        node.name: refusals[node.name]
-        for node, fit in zip(nodes, computes, strict=True)
-        if fit and node.name in refusals
-    }
-
-    def decline(cluster: Sequence[int], reason: str) -> None:
-        reasons.update((nodes[i].name, reason) for i in cluster)
-
-    kept = []
-    for cluster in connected_clusters(data, control, eligible):
-        if objection := _objection(graph, [nodes[i] for i in cluster], minimum_size):
-            decline(cluster, objection)
-        else:
-            kept.append(cluster)
-    kept = join_independent(kept, [[*d, *c] for d, c in zip(data, control, strict=True)])
-    for cluster in sorted(kept, key=len, reverse=True)[most_regions:]:
-        decline(
-            cluster,
-            f"only the {most_regions} largest segments are kept (TF_TRT_MAX_ALLOWED_ENGINES)",
-        )
-    kept = [cluster for cluster in kept if nodes[cluster[0]].name not in reasons]
-    return Partition(_regions(graph, [[nodes[i] for i in cluster] for cluster in kept]), reasons)
 
 
-def _final_identities(nodes: Sequence[Node]) -> set[str]:
+class _Cut:
+    def __init__(self, graph: Graph, refusals: Mapping[str, str], terms: Terms) -> None:
+        self._graph, self._terms = graph, terms
+        self._nodes = list(graph.nodes.values())
+        names = computing(graph)
+        self._reasons = {name: refusals[name] for name in names if name in refusals}
+        self._is_whole = not self._reasons and not terms.is_body
+        self._eligible = set(names) - self._reasons.keys()
+        self._by_contents = roles.sized_by_contents(graph)
+        self._apart = dict(terms.apart)
+        for name in checks.serving(graph, terms.checks - self._eligible):
+            self._apart[name] = "only an assert reads it"
+
+        index = {name: i for i, name in enumerate(graph.nodes)}
+        signals = checks.signals(graph, terms.checks, self._eligible)
+        self._ignored: dict[str, list[str]] = defaultdict(list)
+        self._needs = []
+        for node in self._nodes:
+            skipped = [s for s in node.after if s in signals and node.name in self._eligible]
+            for source in skipped:
+                self._ignored[source].append(node.name)
+            data = [index[ref.node] for ref in node.inputs if ref not in graph.constants]
+            self._needs.append(data + [index[s] for s in node.after if s not in skipped])
+
+    def run(self) -> Partition:
+        kept = []
+        for cluster in self._clusters():
+            if objection := self._objection(self._members(cluster)):
+                self._decline(cluster, objection)
+            else:
+                kept.append(cluster)
+        kept = join_independent(kept, self._needs, self._go_together)
+        most = self._terms.most_regions
+        for cluster in sorted(kept, key=len, reverse=True)[most:]:
+            reason = f"only the {most} largest segments are kept (TF_TRT_MAX_ALLOWED_ENGINES)"
+            self._decline(cluster, reason)
+        chosen = [nodes for nodes in map(self._members, kept) if nodes[0].name not in self._reasons]
+        return Partition(regions_of(self._graph, chosen), self._reasons, dict(self._ignored))
+
+    def _members(self, cluster: Sequence[int]) -> list[Node]:
+        return [self._nodes[i] for i in cluster]
+
+    def _decline(self, cluster: Sequence[int], reason: str) -> None:
+        for node in self._members(cluster):
+            self._reasons[node.name] = self._apart.get(node.name, reason)
+
+    def _clusters(self) -> list[list[int]]:
+        """Each cut can leave heavy work that depends on less, so cut until nothing changes."""
+        while True:
+            kinds = [
+                _OUT if name not in self._eligible else _APART if name in self._apart else _MAIN
+                for name in self._graph.nodes
+            ]
+            heavy = [
+                k == _MAIN and roles.is_heavy(n) for k, n in zip(kinds, self._nodes, strict=True)
+            ]
+            clusters = connected_clusters(self._needs, kinds, heavy)
+            found: dict[str, str] = {}
+            for nodes in (self._members(c) for c in clusters if kinds[c[0]] == _MAIN):
+                cut = settling.unsettled(nodes, self._terms.extents, self._by_contents)
+                # A cut is not worth the heavy work's engine, unless no profile could be trusted.
+                leaves_enough = len(nodes) - len(cut) >= self._terms.minimum_size
+                if leaves_enough or not cut.keys().isdisjoint(self._by_contents):
+                    found |= cut
+            if not found:
+                return clusters
+            self._apart |= found
+
+    def _go_together(self, first: Sequence[int], second: Sequence[int]) -> bool:
+        """Not if heavy work would gain a dimension from light work, or one that contents decide."""
+        sides = [{n.name: n for n in self._members(cluster)} for cluster in (first, second)]
+        heavy = [any(map(roles.is_heavy, side.values())) for side in sides]
+        extents = [settling.extent_of(side, self._terms.extents) for side in sides]
+        for own, other in ((0, 1), (1, 0)):
+            if heavy[own] and not sides[other].keys().isdisjoint(self._apart):
+                return False
+            is_steady = heavy[other] and sides[other].keys().isdisjoint(self._by_contents)
+            if heavy[own] and not is_steady and extents[other] - extents[own]:
+                return False
+        return True
+
+    def _objection(self, nodes: Sequence[Node]) -> str | None:
+        graph, least = self._graph, self._terms.minimum_size
+        size = sum(node.op not in roles.FREE for node in nodes)
+        if size < max(least, 1):
+            return f"its segment has {size} of the {least} nodes that minimum_segment_size asks"
+        names = {node.name for node in nodes}
+        read = (ref for node in nodes for ref in node.inputs)
+        inputs = [ref for ref in read if ref not in graph.constants and ref.node not in names]
+        if not inputs:
+            return "its segment takes no input"
+        if least > 1 and all(roles.is_bookkeeping(graph, node) for node in nodes):
+            return "its segment only computes shapes and counters, which is quicker on the host"
+        if not self._terms.thrifty:
+            return None
+        if nodes[0].name in self._apart:
+            return self._apart[nodes[0].name]
+        if self._is_whole or any(map(roles.is_heavy, nodes)):
+            return None
+        return self._too_light(nodes, inputs)
+
+    def _too_light(self, nodes: Sequence[Node], inputs: Sequence[Ref]) -> str | None:
+        graph = self._graph
+        if all(roles.is_on_indices(graph, node) for node in nodes):
+            return "its segment only handles indices and flags, which is not worth an engine call"
+        for ref in inputs:
+            if ref.node in self._by_contents and roles.has_free_size(graph, ref):
+                origin = self._by_contents[ref.node].op
+                return f"its segment is light, and its sizes depend on what {origin} finds"
+        work = sum(n.op not in roles.VIEWS and not roles.is_on_indices(graph, n) for n in nodes)
+        if work < self._terms.minimum_size:
+            return "its segment has too little arithmetic to be worth an engine call"
+        if self._terms.is_body and all(roles.is_small_index(graph.spec(ref)) for ref in inputs):
+            return "its segment only builds a tensor from sizes, which is not worth an engine call"
+        outputs = regions_of(graph, [nodes])[0].outputs
+        if any(roles.is_bookkeeping(graph, graph.nodes[ref.node]) for ref in outputs):
+            return "its segment is light, and the host would wait for the sizes that it gives"
+        return None
+
+
+def final_identities(nodes: Sequence[Node]) -> set[str]:
     """The identities that only hold a result back until the function's effects are done."""
     final: set[str] = set()
     read: set[str] = set()
@@ -73,30 +185,7 @@ def _final_identities(nodes: Sequence[Node]) -> set[str]:
     return final
 
 
-def _objection(graph: Graph, nodes: Sequence[Node], minimum_size: int) -> str | None:
-    size = sum(node.op not in _FREE for node in nodes)
-    if size < max(minimum_size, 1):
-        return f"its segment has {size} of the {minimum_size} nodes that minimum_segment_size asks"
-    names = {node.name for node in nodes}
-    if all(ref in graph.constants or ref.node in names for node in nodes for ref in node.inputs):
-        return "its segment takes no input"
-    if minimum_size > 1 and all(_is_bookkeeping(graph, node) for node in nodes):
-        return "its segment only computes shapes and counters, which is quicker on the host"
-    return None
-
-
-def _is_bookkeeping(graph: Graph, node: Node) -> bool:
-    operands = () if node.op in ("Shape", "Size", "Rank") else map(graph.spec, node.inputs)
-    return all(
-        spec.dtype in ("int32", "int64", "bool")
-        and spec.shape is not None
-        and len(spec.shape) <= 1
-        and all(dim is not None and dim <= _LONGEST_SHAPE for dim in spec.shape)
-        for spec in (*operands, *node.outputs)
-    )
-
-
-def _regions(graph: Graph, clusters: Sequence[Sequence[Node]]) -> tuple[Region, ...]:
+def regions_of(graph: Graph, clusters: Sequence[Sequence[Node]]) -> tuple[Region, ...]:
     owner = {node.name: i for i, cluster in enumerate(clusters) for node in cluster}
     exported = set(graph.results)
     for node in graph.nodes.values():

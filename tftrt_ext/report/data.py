@@ -150,8 +150,11 @@ _NEVER = ("string", "resource", "variant")
 
 def _count(function: FunctionPlan, supported: str | None) -> tuple[int, int]:
     graph = function.analysis.graph
-    refusals = {k: v for k, v in function.refusals.items() if graph.nodes[k].op != supported}
-    regions = partition(
-        graph, refusals, minimum_size=function.minimum_size, most_regions=sys.maxsize
-    ).regions
+    refusals = {
+        k: v
+        for k, v in function.refusals.items()
+        if k in graph.nodes and graph.nodes[k].op != supported
+    }
+    terms = dataclasses.replace(function.terms, most_regions=sys.maxsize)
+    regions = partition(graph, refusals, terms).regions
     return len(regions), sum(len(region.nodes) for region in regions)

@@ -24,6 +24,8 @@ class Placement:
     region: Region
     tensors: tuple[Ref, ...]
     shape_values: tuple[Ref, ...]
+    waits: tuple[str, ...] = ()
+    """Checks that must pass before there is a result. The engine does not wait for them."""
 
 
 def constants_of(graph: Graph, region: Region) -> tuple[Ref, ...]:
@@ -72,7 +74,7 @@ class Splicer:
 
     def _nodes(self, flat: Flat, graph: Graph, at: Placement, names: Names) -> list[Op]:
         """The `Case` comes last."""
-        region, inside = at.region, set(at.region.nodes)
+        region, skipped = at.region, {*at.region.nodes, *at.waits}
 
         def dtypes(refs: Sequence[Ref]) -> attrs.AttrValue:
             return attrs.of_types(graph.spec(ref).dtype for ref in refs)
@@ -89,7 +91,7 @@ class Splicer:
                 **_host_inputs(flat, at.tensors),
             },
             (TensorSpec("int32", ()), *(_unshaped(graph.spec(ref)) for ref in region.outputs)),
-            unique(s for name in region.nodes for s in flat.ops[name].after if s not in inside),
+            unique(s for name in region.nodes for s in flat.ops[name].after if s not in skipped),
         )
         if at.segment not in self._branches:
             self._branches[at.segment] = self._add_branches(flat, graph, at)
@@ -104,7 +106,7 @@ class Splicer:
         relays = [_relay(ref, graph, engine, names) for ref in region.inputs]
         inputs = (*engine.refs, *(Ref(op.name) for op in relays))
         name = names.fresh(f"{at.segment}/result")
-        return [engine, *relays, Op(name, "Case", inputs, attr, outputs)]
+        return [engine, *relays, Op(name, "Case", inputs, attr, outputs, at.waits)]
 
     def _add_branches(self, flat: Flat, graph: Graph, at: Placement) -> tuple[str, str]:
         fallback = self._library.add("tftrt_fallback", self._fallback(flat, graph, at))
@@ -157,11 +159,16 @@ def original_ops(flat: Flat, graph: Graph, region: Region) -> tuple[Flat, dict[R
     }
     stand_ins = {ref: Ref(op.name) for ref, op in (args | constants).items()}
     body = list(constants.values())
+    asserts = tuple(name for name in region.nodes if flat.ops[name].op == "Assert")
     for op in (flat.ops[name] for name in region.nodes):
         inputs = tuple(stand_ins.get(ref, ref) for ref in op.inputs)
-        new = op.but(inputs=inputs, after=(), device="", outputs=tuple(map(_unshaped, op.outputs)))
+        after = tuple(name for name in op.after if name in asserts)
+        new = op.but(
+            inputs=inputs, after=after, device="", outputs=tuple(map(_unshaped, op.outputs))
+        )
         body.extend(constant_ops.on_values(new, flat.spec(op.inputs[-1]), names))
-    return function_of(args.values(), body, region.outputs), {ref: stand_ins[ref] for ref in args}
+    function = function_of(args.values(), body, region.outputs).but(effects=asserts)
+    return function, {ref: stand_ins[ref] for ref in args}
 
 
 def _relay(ref: Ref, graph: Graph, engine: Op, names: Names) -> Op:

@@ -1,0 +1,87 @@
+"""Which free dimensions each node's work depends on. A profile must bound all of an engine's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from tftrt_ext.core.graph import Graph, Ref
+from tftrt_ext.lowering import dims
+from tftrt_ext.lowering.dims import Dim, Expr
+from tftrt_ext.lowering.value import Value
+from tftrt_ext.lowering.walk import Walk
+
+Extents = dict[str, frozenset[str]]
+"""By node. Each dimension is named as a report words it, and equal ones share a name."""
+
+
+def extents(graph: Graph, names: Iterable[str]) -> Extents:
+    """For these nodes, in terms of the tensors that they read from elsewhere."""
+    nodes = [graph.nodes[name] for name in names]
+    walk = Walk(graph, (node.name for node in nodes))
+    tracer = _Tracer()
+    found = {}
+    for node in nodes:
+        if node.name not in walk.reasons:
+            refs = (*node.inputs, *(Ref(node.name, port) for port in range(len(node.outputs))))
+            values = [walk.value(ref) for ref in refs if ref not in graph.constants]
+            sizes = [size for value in values for size in (*value.shape, *_items(value))]
+            found[node.name] = tracer.of(sizes)
+
+    equal: dict[str, str] = {}
+
+    def root(name: str) -> str:
+        while name in equal:
+            name = equal[name]
+        return name
+
+    for left, relation, right in walk.builder.required:
+        atom = right.atom if isinstance(right, Expr) else None
+        others = atom.args if atom and atom.kind == "broadcast" else (right,)
+        for other in others if relation != "<=" else ():
+            first, second = ({*map(root, tracer.of([side]))} for side in (left, other))
+            if len(first) == len(second) == 1 and first != second:
+                equal[max(first | second)] = min(first | second)
+    return {name: frozenset(map(root, sources)) for name, sources in found.items()}
+
+
+def _items(value: Value) -> list[Dim]:
+    return [] if value.items is None else value.items.ravel().tolist()
+
+
+class _Tracer:
+    def __init__(self) -> None:
+        self._sizes: dict[Dim, frozenset[str]] = {}
+        self._contents: dict[Value, frozenset[str]] = {}
+
+    def of(self, sizes: Iterable[Dim]) -> frozenset[str]:
+        return frozenset().union(*(self._size(size) for size in sizes if isinstance(size, Expr)))
+
+    def _size(self, size: Dim) -> frozenset[str]:
+        if size not in self._sizes:
+            found: set[str] = set()
+            for atom in dims.origins(size):
+                value, index = atom.args
+                if atom.kind == "item":
+                    found |= self._values(value)
+                elif not value.op:
+                    found.add(f"axis {index} of {value.name}")
+                else:
+                    for operand in filter(None, value.inputs):
+                        found |= self.of(operand.shape)
+                        found |= self._values(operand) if operand.on_host else set()
+            self._sizes[size] = frozenset(found)
+        return self._sizes[size]
+
+    def _values(self, value: Value) -> frozenset[str]:
+        """What the contents of a tensor on the host follow from."""
+        if value not in self._contents:
+            if value.known is not None:
+                found = self.of(_items(value))
+            elif not value.op:
+                found = frozenset([f"the values of {value.name}"])
+            elif value.op == "Shape":
+                found = self.of(value.operand().shape)
+            else:
+                found = frozenset().union(*map(self._values, filter(None, value.inputs)))
+            self._contents[value] = found
+        return self._contents[value]
