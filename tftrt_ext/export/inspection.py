@@ -16,8 +16,8 @@ from tftrt_ext.precision.editing import FLOAT, name_of, nodes_of
 
 _FUSED_KERNEL = re.compile(rb"fmha_|_mha_v\d")
 """How TensorRT 8.6, and later versions, name a kernel of fused attention."""
-_MOST_CODE = 3 << 20
-"""What a plan holds besides its weights, in bytes."""
+_MOST_CODE = 4_000_000
+"""The bytes that a plan is taken to hold besides its weights."""
 
 
 def form_of(segment: Segment, target: str = "") -> ir.Model:
@@ -56,7 +56,7 @@ def _by_size(segment: Segment, size: int, total: int) -> float | None:
     arrays = segment.forms["float"].model.graph.initializers.values()
     others = sum(v.const_value.size for v in arrays if v.const_value is not None) - total
     width = 1 if segment.precision in ("INT8", "FP8") else 2
-    if not total:
+    if (4 - width) * total < 3 * _MOST_CODE:
         return None
     most, least = (
         min(max((size - rest - width * total) / ((4 - width) * total), 0), 1)
