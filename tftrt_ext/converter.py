@@ -57,6 +57,7 @@ class TrtGraphConverterV2:
         hardware_compatible: bool = False,
         version_compatible: bool = False,
         allow_tf32: bool | None = None,
+        keep_in_tensorflow: Sequence[str] = (),
     ) -> None:
         params = conversion_params or TrtConversionParams(
             max_workspace_size_bytes,
@@ -69,9 +70,12 @@ class TrtGraphConverterV2:
         if input_saved_model_dir is None:
             raise InputError("input_saved_model_dir is required: the folder of a SavedModel.")
         strategy = strategies.select(use_dynamic_shape, dynamic_shape_profile_strategy)
+        is_auto = options.is_auto(params.precision_mode)
         self._conversion = Conversion(
+            is_auto=is_auto,
+            kept=options.patterns("keep_in_tensorflow", keep_in_tensorflow),
             settings=calibration.Settings(
-                params.precision_mode,
+                "INT8" if is_auto else params.precision_mode,
                 bool(params.use_calibration),
                 calibration_algorithm,
                 calibration_cache,

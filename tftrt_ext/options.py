@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numbers
 import os
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -28,10 +29,12 @@ class TrtPrecisionMode:
     BF16 = "BF16"
     INT8 = "INT8"
     FP8 = "FP8"
+    AUTO = "AUTO"
 
     @staticmethod
     def supported_precision_modes() -> list[str]:
-        return [*PRECISIONS, *(name.lower() for name in PRECISIONS)]
+        names = [*PRECISIONS, TrtPrecisionMode.AUTO]
+        return [*names, *map(str.lower, names)]
 
 
 class TrtConversionParams(NamedTuple):
@@ -57,6 +60,22 @@ def whole_number(name: str, value: object, least: int, most: int | None = None) 
             return number
     limits = f"from {least} up" if most is None else f"from {least} to {most}"
     raise InputError(f"{name} must be a whole number {limits}, not {value!r}.")
+
+
+def is_auto(precision: object) -> bool:
+    names = [*PRECISIONS, TrtPrecisionMode.AUTO]
+    if str(precision).upper() not in names:
+        raise InputError(f"precision_mode {precision!r} is unknown. Use one of {', '.join(names)}.")
+    return str(precision).upper() == TrtPrecisionMode.AUTO
+
+
+def patterns(name: str, given: Any) -> tuple[str, ...]:
+    """One pattern may stand for a list of it."""
+    is_listed = isinstance(given, Iterable) and not isinstance(given, str | bytes)
+    listed: tuple[Any, ...] = () if given is None else tuple(given) if is_listed else (given,)
+    if not all(isinstance(pattern, str) for pattern in listed):
+        raise InputError(f"{name} must list name patterns or op types, not {given!r}.")
+    return listed
 
 
 def workspace_bytes(limit: object) -> int:

@@ -17,6 +17,7 @@ from tftrt_ext.savedmodel import output
 from tftrt_ext.savedmodel.source import Source
 from tftrt_ext.tools.checks import Converted, accuracy, speed
 from tftrt_ext.tools.rebuilding import stored_bundles, stored_report
+from tftrt_ext.tuning import race
 from tftrt_ext_cli import console
 from tftrt_ext_cli.data import Inputs
 
@@ -48,8 +49,11 @@ def convert(
     made_up = inputs.make_up(signatures)
     conversion.headroom = not made_up  # --shape states the limits.
     data = inputs.no_larger_than(made_up).read(signatures)
-    if not (data or made_up) and (to.warmup or options["never_slower"]):
+    if not (data or made_up) and (to.warmup or conversion.never_slower):
         raise InputError("--warmup and --never-slower need requests. Pass --data or --shape.")
+    if "never_slower" not in options and data and to.plans:
+        is_open = not (conversion.require_full or conversion.settings.live_requests)
+        conversion.never_slower = is_open and race.obstacle(conversion.backend) is None
 
     console.note(f"Converting {source}")
     conversion.convert()

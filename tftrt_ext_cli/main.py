@@ -86,7 +86,9 @@ def convert(
     context: typer.Context,
     source: Annotated[Path, Argument(metavar="SRC", help="The SavedModel's folder.")],
     destination: Annotated[Path, Argument(metavar="DST", help="The folder to write.")],
-    precision: Annotated[str, Option(help="fp32, fp16, bf16, int8 or fp8.")] = "fp16",
+    precision: Annotated[
+        str, Option(help="fp32, fp16, bf16, int8, fp8, or auto for the fastest.")
+    ] = "fp16",
     data: Data = None,
     shape: Shapes = None,
     batch_size: BatchSize = 32,
@@ -118,11 +120,20 @@ def convert(
         list[str] | None,
         Option(metavar="PATTERN", help="Node names or an op type to leave in float. May repeat."),
     ] = None,
+    keep_in_tensorflow: Annotated[
+        list[str] | None,
+        Option(metavar="PATTERN", help="Node names or an op type to leave out. May repeat."),
+    ] = None,
     require_full_conversion: Annotated[
         bool, Option("--require-full-conversion", help="Fail if any op stays out.")
     ] = False,
     never_slower: Annotated[
-        bool, Option("--never-slower", help="Keep only the engines that beat their ops.")
+        bool,
+        Option(
+            "--never-slower/--keep-slower",
+            show_default=False,
+            help="Keep only the engines that beat their ops. [default: with a GPU and --data]",
+        ),
     ] = False,
     backend: Backend = None,
     optimization_level: Annotated[int, Option(help=_LEVEL)] = 3,
@@ -148,8 +159,9 @@ def convert(
 ) -> None:
     """Convert a model, verify it, time it and report."""
     flags = dict(locals())
-    if getattr(context.get_parameter_source("minimum_segment_size"), "name", "") == "DEFAULT":
-        del flags["minimum_segment_size"]
+    for name in ("minimum_segment_size", "never_slower"):  # Giving the default has a meaning.
+        if getattr(context.get_parameter_source(name), "name", "") == "DEFAULT":
+            del flags[name]
     with console.user_errors(imports):
         from tftrt_ext_cli import commands
         from tftrt_ext_cli.data import Inputs

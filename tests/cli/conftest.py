@@ -11,7 +11,12 @@ from tftrt_ext_cli.main import app
 class Cli:
     """Runs the command in this process. An exception, which would be a traceback, propagates."""
 
+    keeps_slower = True
+    """On a GPU, models as small as the tests' would lose their engines to the race."""
+
     def __call__(self, *arguments, status=0):
+        if arguments[0] == "convert" and self.keeps_slower and "--never-slower" not in arguments:
+            arguments = (*arguments[:1], "--keep-slower", *arguments[1:])
         result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
         assert result.exit_code == status, result.stdout + result.stderr
         return result

@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 from tests import support
+from tftrt_ext import InputError, TftrtWarning, report
 
 RANDOM = np.random.default_rng(0)
 TABLE, WEIGHTS, KERNEL = (
@@ -111,6 +112,8 @@ def test_a_history_of_any_length_runs_the_tower_on_its_engine(tmp_path, options)
     source = support.save_function(tmp_path / "m", ranker, spec)
     seen = [users(3), users(4, 0, 2), users(1, 5, 5), users(*[2] * 32)]
     converted = support.convert(source, seen, **FIXED, **options)
+    (engine,) = report.read(converted)["engines"]
+    assert {bound["origin"] for bound in engine["bounds"]} == {"axis 0 of the input 'examples'"}
     requests = [users(60, 5, 5), users(0, 0, 0), users(0), users(200)]
     counts = support.assert_same_on_engines(source, converted, requests, **tolerance(options))
     assert counts.engine_runs == len(requests)
@@ -147,3 +150,37 @@ def test_a_minimum_size_that_is_given_decides_alone(tmp_path):
     batches = [np.arange(3, dtype="i")]
     converted = support.convert(source, batches, minimum_segment_size=3)
     support.assert_same_on_engines(source, converted, batches, nodes=1)
+
+
+@pytest.mark.parametrize("options", MODES[:3], ids=str)
+def test_heavy_work_on_a_length_that_contents_decide_gets_headroom(tmp_path, options):
+    def model(text):
+        words = tf.strings.to_hash_bucket_fast(tf.strings.split(text).to_tensor(), 50)
+        return tower(tf.gather(TABLE, words))
+
+    def request(length):
+        return {"text": ["word " * length, "a"]}
+
+    source = support.save_function(tmp_path / "m", model, tf.TensorSpec([None], tf.string, "text"))
+    with pytest.warns(TftrtWarning, match="depend on what StringSplitV2 .* may reach 32"):
+        converted = support.convert(source, [request(5), request(8)], **FIXED, **options)
+    support.assert_same_on_engines(source, converted, map(request, (1, 6, 32)), nodes=1)
+    lines = report.text(report.read(converted), 200)
+    assert any("1..32 at input 0, axis 1: from what StringSplitV2" in line for line in lines)
+
+
+@pytest.mark.parametrize("patterns", ["Mean", ["Me?n"], ["nothing", "*ean"]], ids=str)
+def test_keep_in_tensorflow_takes_op_types_and_patterns(tmp_path, patterns, recwarn):
+    source = support.save_function(
+        tmp_path / "m", lambda x: tower(network(x + 1)), tf.TensorSpec([None, 4, 4, 3])
+    )
+    batches = [RANDOM.random((2, 4, 4, 3), "f")]
+    converted = support.convert(source, batches, keep_in_tensorflow=patterns)
+    support.assert_same_on_engines(source, converted, batches, nodes=2)
+    described = report.read(converted)
+    groups = [(group["op"], group["reason"]) for group in described["left_out"]]
+    assert groups == [("Mean", "keep_in_tensorflow names it")] and not described["gains"]
+    warned = [str(w.message) for w in recwarn if w.category is TftrtWarning]
+    assert ["'nothing' matches no node" in text for text in warned] == [True] * (len(patterns) == 2)
+    with pytest.raises(InputError, match="keep_in_tensorflow must list"):
+        support.converter_for(source, keep_in_tensorflow=[3])

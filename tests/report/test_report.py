@@ -5,6 +5,8 @@ import shutil
 import subprocess
 
 import pytest
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops as xla_ops
 
 from tests import nets, support
 from tests.support import convert, converter_for
@@ -83,7 +85,8 @@ def test_a_slower_model_gets_advice_and_a_share_is_never_rounded_up_to_all(descr
     def printed(**changes):
         return " ".join(report.text(described | changes, 200))
 
-    assert "0.50 times the speed Converting with --never-slower" in printed(speed=SPEED)
+    advice = "no faster than its source. Converting with --never-slower"
+    assert f"0.50 times the speed The converted model is {advice}" in printed(speed=SPEED)
     assert "nothing of the speed on a GPU" in printed(speed=SPEED | {"backend": "onnxruntime"})
     engine = described["engines"][0] | {"quantized_share": 0.99999}
     assert "99.9% of its multiply-adds" in printed(engines=[engine])
@@ -134,3 +137,39 @@ def test_never_slower_keeps_only_the_engines_that_win(tmp_path, monkeypatch):
         "engine_ms": 1,
         "original_ms": 2,
     }
+
+
+def test_each_engine_has_its_share_its_calls_and_the_origin_of_its_bounds(described):
+    first, second = described["engines"]
+    assert first["work_share"] == 2 * 8 * 8 * 9 * 3 * 16 / described["multiply_adds"]["total"]
+    assert first["work_share"] + second["work_share"] == pytest.approx(1)
+    assert [bound["origin"] for bound in first["bounds"]] == [
+        f"axis {axis} of the input 'images'" for axis in range(3)
+    ]
+    assert second["bounds"][1]["origin"].startswith("BesselI0e ")
+    assert "of the model's multiply-adds, 1 call for a request" in " ".join(report.text(described))
+    assert "8 at input 0, axis 2: from BesselI0e" in report.page(described)
+
+
+def test_calls_are_counted_for_each_time_that_a_request_reaches_a_node(tmp_path):
+    kernel = nets.weight(8, 8)
+
+    def serve(x):
+        for _ in range(3):
+            x = nets.unsupported(nets.dense(x, kernel))
+        return x
+
+    source = support.save_function(tmp_path / "m", serve, nets.ROWS, kernel=kernel)
+    (engine,) = report.read(convert(source, [nets.normal(2, 8)] * 2))["engines"]
+    assert (engine["calls_per_request"], engine["work_share"]) == (3, 1)
+
+
+def test_the_op_that_closes_a_call_is_named_and_not_the_call(tmp_path):
+    @tf.function(jit_compile=True)
+    def inner(x):
+        return xla_ops.xla_sort(x)
+
+    source = support.save_function(tmp_path / "m", lambda x: tf.tanh(inner(x) * 2 + 1), nets.ROWS)
+    described = report.read(convert(source))
+    assert [group["op"] for group in described["left_out"]] == ["XlaSort"]
+    assert not described["gains"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,17 @@ from tftrt_ext.core.graph import TensorSpec
 from tftrt_ext.core.segments import EngineOptions, Segment
 from tftrt_ext.data import warmup as warmup_file
 from tftrt_ext.data.sources import Data
-from tftrt_ext.errors import InputError, StateError, TftrtWarning
+from tftrt_ext.errors import InputError, StateError, TftrtWarning, warn
 from tftrt_ext.export import engines, writing
+from tftrt_ext.measure.bounds import Bound, bounds
+from tftrt_ext.measure.judge import Judge
 from tftrt_ext.measure.requests import Requests, SeenShapes
 from tftrt_ext.measure.staged import Staged
 from tftrt_ext.partition import planning
 from tftrt_ext.savedmodel import output
 from tftrt_ext.savedmodel.source import Source
-from tftrt_ext.tuning import race, sizes, strategies
+from tftrt_ext.tools.checks import TOLERANCES
+from tftrt_ext.tuning import race, room, sizes, strategies
 
 
 @dataclass(kw_only=True, eq=False)
@@ -29,6 +33,9 @@ class Conversion:
     source: Source
     signatures: tuple[str, ...]
     settings: calibration.Settings
+    is_auto: bool
+    """A race chooses each node's precision. The settings are then those of the INT8 entrant."""
+    kept: tuple[str, ...]
     strategy: str
     max_profiles: int
     engine_options: EngineOptions
@@ -49,6 +56,20 @@ class Conversion:
     _is_ready: bool = False
     """Whether the staged segments are in the precision that was asked for."""
 
+    def __post_init__(self) -> None:
+        if self.is_auto and self.settings.live_requests:
+            raise InputError(
+                "AUTO times engines on data at build time, and live_calibration_requests has none. "
+                "Leave one of them out."
+            )
+        if self.is_auto and (obstacle := race.obstacle(self.backend)):
+            unchecked = ", and max_error is not checked" * (self.settings.max_error is not None)
+            warn(
+                f"AUTO cannot time engines here, since {obstacle}. Every node gets FP16 "
+                f"instead{unchecked}. Convert on the GPU that will serve to let it choose."
+            )
+            self.is_auto, self.settings = False, self._half()
+
     def convert(self, calibration_input_fn: Any = None) -> None:
         if self._staged is not None:
             raise StateError("convert() was already called. Make a new converter to start again.")
@@ -57,7 +78,7 @@ class Conversion:
         self._staged, self._calibration_data = Staged(plan), data
         if data is not None and self.strategy == strategies.BATCH_ONLY:
             try:  # TF-TRT calibrates here in this mode, so its scripts may never call build().
-                self._prepare(data, data)
+                self._prepare(data, data, with_plans=self.is_auto)
             except BaseException:
                 self._staged = self._calibration_data = None
                 data.close()
@@ -80,7 +101,7 @@ class Conversion:
         plan = self.finished().plan
         if not self._is_ready:
             raise StateError(
-                f"{self.settings.precision} needs calibration data. "
+                f"{'AUTO' if self.is_auto else self.settings.precision} needs calibration data. "
                 "Call build(calibration_input_fn) before save()."
             )
         if self.require_full:
@@ -93,20 +114,21 @@ class Conversion:
             plan = replace(plan, segments=tuple(replace(s, plans=()) for s in plan.segments))
         with output.atomic_folder(destination) as folder:
             writing.save(plan, folder)
-            report.write(report.describe(plan, self._requests.typical_shapes()), folder)
+            report.write(report.describe(plan, self._requests), folder)
             if warmup and requests:
                 warmup_file.add(folder, requests)
 
     def describe(self) -> report.Report:
         self.staged("summary")
-        return report.describe(self.finished().plan, self._requests.typical_shapes())
+        return report.describe(self.finished().plan, self._requests)
 
     def inputs(self) -> dict[str, dict[str, TensorSpec]]:
         return {key: self.source.inputs(key) for key in self.signatures}
 
     def needs_calibration(self) -> bool:
         segments = self.staged("save").plan.segments
-        return not self._is_ready and calibration.needs_data(segments, self.settings)
+        races = self.is_auto and bool(segments)
+        return not self._is_ready and (races or calibration.needs_data(segments, self.settings))
 
     def cached_shapes(self) -> SeenShapes:
         return calibration.cached_shapes(self._plan().segments, self.settings) or {}
@@ -140,13 +162,19 @@ class Conversion:
             options.most_engines() if self.minimum_segment_size >= 0 else 0,
             options.denied_ops(),
             self.engine_options,
-            self.settings.precision,
+            "AUTO" if self.is_auto else self.settings.precision,
+            kept=self.kept,
             thrifty=not (self.size_is_given or self.require_full),
             settles=not self.require_full,
         )
         plan = planning.plan_model(self.source, self.signatures, policy, ranks)
         plan = calibration.identify(plan, self.settings)
         awaits_ranks = data is None and planning.open_inputs(self.source, self.signatures)
+        for pattern in planning.idle_patterns(plan, self.kept) if self._planned is None else ():
+            warn(
+                f"keep_in_tensorflow: {pattern!r} matches no node's name or op type. "
+                "A pattern must match a whole name, as '*/dense_1/*' does."
+            )
         if self.require_full and not awaits_ranks:
             report.require_complete(plan)
         if not plan.segments and not awaits_ranks:
@@ -164,7 +192,11 @@ class Conversion:
         made_up: bool = False,
     ) -> None:
         """Profiles, then precision, then plans. A failure leaves the conversion as it was."""
-        plan, settings, requests = self._plan(for_shapes), self.settings, Requests()
+        plan, requests = self._plan(for_shapes), Requests()
+        # The calibration data comes first, since TF-TRT's scripts give zeros for the shapes.
+        data = [source for source in dict.fromkeys([for_ranges, for_shapes]) if source]
+        if self.is_auto and plan.segments and not data:
+            raise InputError("AUTO needs data to time. Pass calibration_input_fn to build().")
         with Staged(plan) as staged:
             if for_shapes is not None:
                 seen = requests.collect(staged, plan.segments, for_shapes)
@@ -172,31 +204,61 @@ class Conversion:
                 raise InputError(
                     "build() needs data to see shapes in. Pass input_fn or calibration_input_fn."
                 )
+            origins = {
+                s.name: bounds(plan, s, requests.by_node[s.name])
+                if s.name in requests.by_node
+                else []
+                for s in plan.segments
+            }
+
+            def profiled(segment: Segment, headroom: bool) -> Segment:
+                shapes: strategies.Seen = seen.get(segment.name, {})
+                return self._with_profiles(segment, shapes, origins[segment.name], headroom)
+
+            eight_bits = self.settings.quantizes and not self.is_auto
             segments = [
-                sizes.with_equal_sizes(plan, s, seen.get(s.name, {}), eight_bits=settings.quantizes)
+                sizes.with_equal_sizes(plan, s, seen.get(s.name, {}), eight_bits=eight_bits)
                 for s in plan.segments
             ]
-            segments = [self._with_profiles(segment, seen) for segment in segments]
-            segments = calibration.apply(
-                staged, segments, for_ranges, seen, settings, made_up=made_up
-            )
+            segments = [profiled(segment, self.headroom) for segment in segments]
+            versions = {
+                settings.precision: calibration.apply(
+                    staged, segments, for_ranges, seen, settings, made_up=made_up
+                )
+                for settings in ([self._half()] * self.is_auto + [self.settings])
+            }
+        if self.is_auto:
+            versions["INT8"] = [s for s in versions["INT8"] if s.precision == "INT8"]
+        first = next(iter(versions))
         if with_plans:
-            engines.warn_of_unreached(segments, quantized=settings.quantizes)
-            segments = engines.with_plans(
-                segments,
-                backend=self.backend,
-                timing_cache=self.timing_cache,
-                must_build=self.require_full,
-                # Only the builder knows for certain which unseen shapes a graph accepts.
-                second_try=lambda segment: self._with_profiles(segment, seen, headroom=False),
+            engines.warn_of_unreached(
+                versions[first], quantized=self.settings.quantizes and not self.is_auto
             )
-        plan = replace(plan, segments=tuple(segments))
-        if with_plans and self.never_slower:
-            plan = race.keep_winners(plan, requests)
+            for precision, segments in versions.items():
+                versions[precision] = engines.with_plans(
+                    segments,
+                    backend=self.backend,
+                    timing_cache=self.timing_cache,
+                    must_build=self.require_full,
+                    # Only the builder knows for certain which unseen shapes a graph accepts.
+                    second_try=lambda segment: profiled(segment, False),
+                )
+        plan = replace(plan, segments=tuple(versions[first]))
+        if with_plans and self.is_auto:
+            judge = Judge(TOLERANCES, self.settings.max_error, self.settings.error_metric)
+            plan = race.keep_winners(plan, versions, data, judge)
+        elif with_plans and self.never_slower:
+            plan = race.keep_winners(plan, versions, data)
+        for segment in plan.segments:
+            room.warn_of_contents(segment, origins[segment.name])
         self._staged, self._requests, self._is_ready = Staged(plan), requests, True
 
-    def _with_profiles(self, segment: Segment, seen: SeenShapes, headroom: bool = True) -> Segment:
-        shapes: strategies.Seen = seen.get(segment.name, {})
-        return strategies.with_profiles(
-            segment, shapes, self.strategy, self.max_profiles, headroom=headroom and self.headroom
-        )
+    def _half(self) -> calibration.Settings:
+        return replace(self.settings, precision="FP16", max_error=None, error_metric=None)
+
+    def _with_profiles(
+        self, segment: Segment, seen: strategies.Seen, origins: Sequence[Bound], headroom: bool
+    ) -> Segment:
+        limit = self.max_profiles
+        segment = strategies.with_profiles(segment, seen, self.strategy, limit, headroom=headroom)
+        return room.with_room(segment, origins, limit) if headroom else segment

@@ -12,7 +12,7 @@ from tftrt_ext import bundle, runtime
 from tftrt_ext.core.graph import Ref
 from tftrt_ext.core.segments import Segment
 from tftrt_ext.partition.planning import FunctionPlan, ModelPlan
-from tftrt_ext.savedmodel import control_flow, op_names, output
+from tftrt_ext.savedmodel import control_flow, op_names, outline, output
 from tftrt_ext.savedmodel.entry import BundleAsset
 from tftrt_ext.savedmodel.flat import Flat, Names
 from tftrt_ext.savedmodel.library import Library
@@ -21,10 +21,8 @@ from tftrt_ext.savedmodel.splice import Splicer
 from tftrt_ext.savedmodel.tf_internals import MetaGraphDef, SavedModel
 
 
-def write_bundle(segments: Sequence[Segment], folder: Path) -> bundle.Bundle | None:
-    """Into the folder's assets, under a name that tells its content. None without segments."""
-    if not segments:
-        return None
+def write_bundle(segments: Sequence[Segment], folder: Path) -> bundle.Bundle:
+    """Into the folder's assets, under a name that tells its content."""
     assets = folder / "assets"
     assets.mkdir(exist_ok=True)
     written = bundle.write(assets / "bundle.new", segments)
@@ -67,7 +65,8 @@ def rewrite(plan: ModelPlan, stored: bundle.Bundle | None) -> SavedModel:
 
 def save(plan: ModelPlan, folder: Path) -> None:
     output.carry_files(plan.source, folder)
-    output.write_graph(rewrite(plan, write_bundle(plan.segments, folder)), folder)
+    stored = write_bundle(plan.segments, folder) if plan.changes else None
+    output.write_graph(rewrite(plan, stored), folder)
 
 
 def save_unconverted(source: Source, folder: Path) -> None:
@@ -96,10 +95,11 @@ class _Rewriter:
         self._splicer = Splicer(library, keys, trust_shapes=not plan.ranks)
 
     def changes(self, plan: FunctionPlan) -> bool:
-        return any(inner.placements for inner in plan.walk())
+        return any(inner.placements or inner.compiled for inner in plan.walk())
 
     def function(self, plan: FunctionPlan) -> Flat:
         flat = self._splicer.splice(plan.analysis.flat, plan.analysis.graph, plan.placements)
+        flat = outline.compiled(flat, plan.analysis.graph, plan.compiled, self._library)
         names, ops = Names(flat.ops), dict(flat.ops)
         tensors: dict[Ref, Ref] = {}
         controls: dict[str, tuple[str, ...]] = {}

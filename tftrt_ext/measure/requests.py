@@ -25,11 +25,17 @@ _MOST_INTEGERS = 1 << 16
 class Requests:
     def __init__(self) -> None:
         self.by_node: dict[str, dict[Shapes, Request]] = {}
+        self._calls: Counter[str] = Counter()
+        self._callers: Counter[str] = Counter()
         self._counts: Counter[tuple[str, tuple[tuple[str, tuple[int, ...]], ...]]] = Counter()
 
     def typical_shapes(self) -> dict[str, dict[str, tuple[int, ...]]]:
         """The commonest input shapes of each signature."""
         return {key: dict(shapes) for (key, shapes), _ in reversed(self._counts.most_common())}
+
+    def calls_per_request(self, node: str) -> float | None:
+        """Over the requests that reached it."""
+        return self._calls[node] / self._callers[node] if self._callers[node] else None
 
     def for_each_profile(self, segments: Sequence[Segment]) -> list[Request]:
         """Few requests that together run every engine, each near the shape it is tuned for."""
@@ -56,6 +62,8 @@ class Requests:
         def remember(key: str, batch: Batch) -> None:
             request = Request(key, {name: _light(array) for name, array in batch.items()})
             self._counts[key, tuple((k, v.shape) for k, v in batch.items())] += 1
+            self._calls.update(name for name, _ in calls)
+            self._callers.update({name for name, _ in calls})
             for name, shapes in calls:
                 seen[name][shapes] += 1
                 self.by_node.setdefault(name, {}).setdefault(shapes, request)

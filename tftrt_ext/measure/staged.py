@@ -42,7 +42,7 @@ class Staged(contextlib.AbstractContextManager["Staged"]):
 
     @functools.cached_property
     def bundle(self) -> bundle.Bundle | None:
-        return writing.write_bundle(self.plan.segments, self._folder)
+        return writing.write_bundle(self.plan.segments, self._folder) if self.plan.changes else None
 
     @functools.cached_property
     def _model(self) -> Any:
@@ -56,6 +56,11 @@ class Staged(contextlib.AbstractContextManager["Staged"]):
 
     def function(self, key: str) -> Any:
         return self._model.signatures[key]
+
+    def key_of(self, node: str) -> str:
+        """Under which the runtime holds a node's segment, from now on."""
+        assert self._model is not None and self.bundle is not None
+        return self.bundle.keys[node]
 
     def call(self, key: str, batch: Batch, hooks: Mapping[str, Hook]) -> Batch:
         function = self.function(key)

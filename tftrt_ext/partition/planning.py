@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,10 @@ import numpy as np
 
 from tftrt_ext import lowering, precision
 from tftrt_ext.core.graph import Graph, Ref, Region, Shape
+from tftrt_ext.core.races import Race
 from tftrt_ext.core.records import Records
 from tftrt_ext.core.segments import EngineOptions, Segment
-from tftrt_ext.partition import checks, roles, settling
+from tftrt_ext.partition import checks, refusing, roles, settling
 from tftrt_ext.partition.regions import Terms, computing, partition
 from tftrt_ext.partition.sharing import share_sizes
 from tftrt_ext.savedmodel import control_flow, xla
@@ -43,6 +44,8 @@ class Policy:
     """Light work must earn its engine call. False where the user has said what is worth one."""
     settles: bool = True
     """Cut where shapes settle, although that leaves nodes in TensorFlow."""
+    kept: tuple[str, ...] = ()
+    """Patterns for the names and op types of nodes that stay in TensorFlow."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,10 @@ class FunctionPlan:
     """Why each other node that computes something stays in TensorFlow."""
     bodies: Mapping[str, tuple[FunctionPlan, ...]]
     """For each `While`, `If` and `Case` node, its bodies."""
+    culprits: Mapping[str, str]
+    """For each node whose functions could not be opened, the op type inside that is to blame."""
+    compiled: tuple[Region, ...] = ()
+    """These run as their original ops, under XLA."""
 
     def walk(self) -> Iterator[FunctionPlan]:
         yield self
@@ -79,6 +86,18 @@ class ModelPlan:
     """In float, with no profiles. Equal regions, wherever they stand, share one."""
     ranks: Ranks
     """The ranks that were assumed, having been seen in the data."""
+    races: tuple[Race, ...] = ()
+
+    @property
+    def changes(self) -> bool:
+        functions = (function for entry in self.entries for function in entry.walk())
+        return any(function.placements or function.compiled for function in functions)
+
+    def place_of(self, segment: str) -> tuple[FunctionPlan, Placement]:
+        """The first, if it has several."""
+        return next(
+            (f, at) for f in self.functions() for at in f.placements if at.segment == segment
+        )
 
     def functions(self) -> list[FunctionPlan]:
         """Every function that a request runs, but for those that repeat an earlier one's work."""
@@ -134,7 +153,16 @@ def plan_model(
     return ModelPlan(source, layout, tuple(signatures), tuple(entries), segments, ranks)
 
 
-def without_segments(plan: ModelPlan, reasons: Mapping[str, str]) -> ModelPlan:
+def idle_patterns(plan: ModelPlan, patterns: Sequence[str]) -> list[str]:
+    """Those that name no node that computes something."""
+    graphs = [function.analysis.graph for entry in plan.entries for function in entry.walk()]
+    nodes = [graph.nodes[name] for graph in graphs for name in computing(graph)]
+    return [p for p in patterns if not any(refusing.is_named(node, [p]) for node in nodes)]
+
+
+def without_segments(
+    plan: ModelPlan, reasons: Mapping[str, str], compiled: Collection[str] = ()
+) -> ModelPlan:
     """The plan with these segments' nodes left in TensorFlow, for the reasons given."""
 
     def without(function: FunctionPlan) -> FunctionPlan:
@@ -144,6 +172,7 @@ def without_segments(plan: ModelPlan, reasons: Mapping[str, str]) -> ModelPlan:
             function,
             placements=tuple(at for at in function.placements if at.segment not in reasons),
             reasons={**function.reasons, **why},
+            compiled=tuple(at.region for at in dropped if at.segment in compiled),
             bodies={node: tuple(map(without, bodies)) for node, bodies in function.bodies.items()},
         )
 
@@ -180,9 +209,14 @@ class _Planner:
         for node in graph.nodes.values():
             if node.op in self._policy.denied_ops:
                 refusals[node.name] = "its op is in TF_TRT_OP_DENYLIST"
+            elif refusing.is_named(node, self._policy.kept):
+                refusals[node.name] = refusing.KEPT
             elif node.op in control_flow.KINDS:
                 bodies[node.name] = self._bodies(analysis, node.name, entry.signature, label)
                 refusals[node.name] = "control flow runs in TensorFlow; its bodies are converted"
+        closed = [name for name in refusals if not bodies.get(name)]
+        blocked = refusing.blocked(analysis.flat, closed, self._library)
+        refusals |= {name: reason for name, (_, reason) in blocked.items()}
         terms = self._terms(analysis, refusals, is_body)
         analysis, placements, reasons = self._place(analysis, refusals, terms)
         return FunctionPlan(
@@ -196,6 +230,7 @@ class _Planner:
             placements,
             reasons,
             bodies,
+            {name: op for name, (op, _) in blocked.items()},
         )
 
     def _bodies(

@@ -5,12 +5,15 @@ from __future__ import annotations
 import dataclasses
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tftrt_ext.core.segments import Segment
 from tftrt_ext.export import inspection
+from tftrt_ext.measure.bounds import bounds
+from tftrt_ext.measure.requests import Requests
 from tftrt_ext.partition.planning import FunctionPlan, ModelPlan
+from tftrt_ext.partition.refusing import KEPT
 from tftrt_ext.partition.regions import partition
 from tftrt_ext.report import work
 from tftrt_ext.report.blocks import blocks
@@ -20,9 +23,8 @@ Report = dict[str, Any]
 _MOST_CANDIDATES = 12
 
 
-def describe(plan: ModelPlan, examples: Mapping[str, work.InputShapes]) -> Report:
-    """`examples` has the input shapes of a typical request, for the signatures that saw any."""
-    functions = plan.functions()
+def describe(plan: ModelPlan, requests: Requests) -> Report:
+    functions, examples = plan.functions(), requests.typical_shapes()
     ops: dict[str, Counter[str]] = {}
     converted = 0
     for function in functions:
@@ -34,6 +36,18 @@ def describe(plan: ModelPlan, examples: Mapping[str, work.InputShapes]) -> Repor
     shapes = {
         key: examples.get(key) or work.assumed(plan.source.inputs(key)) for key in plan.signatures
     }
+    counts = work.multiply_adds(functions, shapes)
+    total = counts.total()
+
+    def engine(segment: Segment) -> dict[str, Any]:
+        seen = requests.by_node.get(segment.name)
+        return describe_engine(segment) | {
+            "ops": dict(ops[segment.name].most_common()),
+            "work_share": counts[segment.name] / total if total else None,
+            "calls_per_request": requests.calls_per_request(segment.name),
+            "bounds": list(map(_plain, bounds(plan, segment, seen))) if seen else [],
+        }
+
     return {
         "version": 1,
         "model": plan.source.folder.name,
@@ -42,11 +56,9 @@ def describe(plan: ModelPlan, examples: Mapping[str, work.InputShapes]) -> Repor
             for key in plan.signatures
         },
         "nodes": {"in_engines": converted, "total": converted + sum(g["count"] for g in outside)},
-        "multiply_adds": work.multiply_adds(functions, shapes),
-        "engines": [
-            describe_engine(segment) | {"ops": dict(ops[segment.name].most_common())}
-            for segment in plan.segments
-        ],
+        "multiply_adds": {"in_engines": total - counts[None], "total": total},
+        "engines": list(map(engine, plan.segments)),
+        "races": list(map(_plain, plan.races)),
         "left_out": outside,
         "gains": _gains(functions),
         "functions": [{"signature": f.signature, "name": f.label, **blocks(f)} for f in functions],
@@ -106,7 +118,7 @@ def left_out(plan: ModelPlan) -> list[dict[str, Any]]:
     for function in plan.functions():
         for name, reason in function.reasons.items():
             if (op := function.analysis.graph.nodes[name].op) != "Identity":
-                groups[op, reason].append(name)
+                groups[function.culprits.get(name, op), reason].append(name)
     return [
         {"op": op, "reason": reason, "count": len(nodes), "nodes": nodes}
         for (op, reason), nodes in sorted(groups.items(), key=lambda item: -len(item[1]))
@@ -125,6 +137,8 @@ def _gains(functions: Sequence[FunctionPlan]) -> list[dict[str, Any]]:
                 graph.nodes[name] for name in function.refusals if name in function.reasons
             )
             if node.name not in function.bodies
+            and node.name not in function.culprits
+            and function.refusals[node.name] != KEPT
             and node.outputs
             and all(
                 spec.dtype not in _NEVER for spec in (*map(graph.spec, node.inputs), *node.outputs)

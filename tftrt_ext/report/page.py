@@ -11,18 +11,22 @@ import jinja2
 
 from tftrt_ext.report.data import Report
 from tftrt_ext.report.text import (
+    bound_notes,
     budget,
     count,
+    entrant,
     figure,
     float32_notes,
     gain,
     percent,
     plans,
+    race_note,
     request,
     share,
     speed_note,
     tensors,
     tuning,
+    workload,
 )
 
 
@@ -30,6 +34,10 @@ def page(report: Report) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     helpers = [
         bars,
+        bound_notes,
+        entrant,
+        race_note,
+        workload,
         budget,
         figure,
         gain,

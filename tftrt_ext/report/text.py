@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from tftrt_ext.core.races import XLA
 from tftrt_ext.report.data import Report
 
 
@@ -85,6 +86,42 @@ def gain(entry: Mapping[str, Any]) -> str:
     return f"Supporting {entry['op']} would convert {more}{merged}."
 
 
+def workload(engine: Mapping[str, Any]) -> str:
+    parts = []
+    if engine.get("work_share") is not None:
+        parts.append(f"{percent(engine['work_share'])} of the model's multiply-adds")
+    if calls := engine.get("calls_per_request"):
+        parts.append(f"{figure(calls)} call{'s' * (calls != 1)} for a request")
+    return ", ".join(parts)
+
+
+def bound_notes(engine: Mapping[str, Any]) -> Iterator[str]:
+    """One for each origin."""
+    spans: dict[str, list[str]] = {}
+    for bound in engine.get("bounds", ()) if engine["profiles"] else ():
+        index, axis = bound["input"], bound["axis"]
+        low = min(profile["min"][index][axis] for profile in engine["profiles"])
+        high = max(profile["max"][index][axis] for profile in engine["profiles"])
+        span = f"{low}..{high}" if low < high else str(low)
+        spans.setdefault(bound["origin"], []).append(f"{span} at input {index}, axis {axis}")
+    yield from (f"{' and '.join(where)}: from {origin}" for origin, where in spans.items())
+
+
+def entrant(result: Mapping[str, Any]) -> str:
+    parts = [f"{figure(result['ms'])} ms"] if result["ms"] is not None else []
+    parts += [f"error {result['error']:.3g}"] if result["error"] is not None else []
+    return ", ".join(parts) + (f"{'; ' * bool(parts)}{result['note']}" if result["note"] else "")
+
+
+def race_note(report: Report) -> str | None:
+    winners = {race["winner"] for race in report.get("races", ())}
+    if report["engines"] or not winners:
+        return None
+    if XLA in winners:
+        return "No engine won its race. The model is faster only through XLA."
+    return "No engine won its race, so the model is unchanged, and no faster than its source."
+
+
 def budget(result: Mapping[str, Any]) -> str:
     return (
         f"max_error={result['max_error']:g} was {'met' if result['met'] else 'NOT met'}: "
@@ -104,13 +141,13 @@ def accuracy_lines(result: Mapping[str, Any]) -> Iterator[str]:
     yield from (f"  {problem}" for problem in result["problems"])
 
 
-def speed_lines(result: Mapping[str, Any]) -> Iterator[str]:
+def speed_lines(result: Mapping[str, Any], raced: bool = False) -> Iterator[str]:
     yield f"Median time of a call, on {result['backend']} ({result['device']}):"
     for row in result["requests"]:
         outcome = row["problem"] or f"{row['before_ms'] / row['after_ms']:.2f} times the speed"
         times = f"{figure(row['before_ms'])} ms before, {figure(row['after_ms'])} ms after"
         yield f"  {request(row)}: {times}: {outcome}"
-    if note := speed_note(result):
+    if note := speed_note(result, raced):
         yield note
 
 
@@ -118,14 +155,21 @@ def request(row: Mapping[str, Any]) -> str:
     return " ".join(f"{name}{list(dims)}" for name, dims in row["shapes"].items())
 
 
-def speed_note(result: Mapping[str, Any]) -> str | None:
+def speed_note(result: Mapping[str, Any], raced: bool = False) -> str | None:
     if result["backend"] == "onnxruntime":
         return (
             "ONNX Runtime stands in for TensorRT here, so this says nothing of the speed on a GPU."
         )
-    if any(row["after_ms"] > row["before_ms"] and not row["problem"] for row in result["requests"]):
-        return "Converting with --never-slower keeps only the engines that beat their original ops."
-    return None
+    rows = result["requests"]
+    slow = [row for row in rows if row["after_ms"] >= row["before_ms"]]
+    if not slow:
+        return None
+    scope = "" if slow == rows else f" for {', '.join(map(request, slow))}"
+    note = f"The converted model is no faster than its source{scope}."
+    if raced or all(row["problem"] for row in slow):
+        return note
+    advice = "Converting with --never-slower keeps only the engines that beat their original ops."
+    return f"{note} {advice}"
 
 
 def _lines(report: Report, detailed: bool) -> Iterator[str]:
@@ -149,20 +193,28 @@ def _lines(report: Report, detailed: bool) -> Iterator[str]:
             example = f" ({'such as ' * (group['count'] > 1)}{group['nodes'][0]})" * detailed
             yield f"  {group['count']} x {group['op']}: {group['reason']}{example}"
         yield from map(gain, report["gains"][:1])
+    for race in report.get("races", ()):
+        yield from ("", f"The race for {race['node']}, which {race['winner']} won:")
+        yield from (f"  {result['name']}: {entrant(result)}" for result in race["entrants"])
+    if note := race_note(report):
+        yield from ("", note)
     if report.get("accuracy"):
         yield from ("", *accuracy_lines(report["accuracy"]))
     if report.get("speed"):
-        yield from ("", *speed_lines(report["speed"]))
+        yield from ("", *speed_lines(report["speed"], bool(report.get("races"))))
 
 
 def _engine(engine: Mapping[str, Any], detailed: bool) -> Iterator[str]:
     signature = f"{tensors(engine['inputs'])} -> {tensors(engine['outputs'])}"
     yield f"{engine['name']}: {engine['precision']}, {signature}"
+    if load := workload(engine):
+        yield f"  {load}"
     if detailed and engine.get("ops"):
         yield "  " + ", ".join(f"{number} {op}" for op, number in engine["ops"].items())
     for profile in engine["profiles"]:
         tuned = f", tuned for {tuning(profile)}" * (profile["min"] != profile["max"])
         yield f"  profile {profile['text']}{tuned}: {plans(profile)}"
+    yield from (f"  {note}" for note in bound_notes(engine))
     yield from (f"  {error}" for error in engine["build_errors"])
     if engine["live_requests"]:
         yield f"  calibrates on its first {count(engine['live_requests'], 'request')}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from tftrt_ext.core.graph import Node, Ref, TensorSpec
@@ -32,18 +33,19 @@ def assumed(inputs: Mapping[str, TensorSpec]) -> InputShapes:
 
 def multiply_adds(
     functions: Sequence[FunctionPlan], shapes: Mapping[str, InputShapes]
-) -> dict[str, int]:
-    """A loop's body counts once, and a size that stays unknown counts as 1."""
-    inside = total = 0
+) -> Counter[str | None]:
+    """By engine node, and under None for TensorFlow.
+
+    A loop's body counts once, and a size that stays unknown counts as 1.
+    """
+    counts: Counter[str | None] = Counter()
     for function in functions:
         flat = _with_inputs(function, shapes[function.signature])
-        converted = {name for at in function.placements for name in at.region.nodes}
+        converted = {name: at.segment for at in function.placements for name in at.region.nodes}
         for name, node in function.analysis.graph.nodes.items():
             if name in converted or name in function.reasons:
-                count = _count(node, flat)
-                total += count
-                inside += count * (name in converted)
-    return {"in_engines": inside, "total": total}
+                counts[converted.get(name)] += _count(node, flat)
+    return counts
 
 
 def _with_inputs(function: FunctionPlan, shapes: InputShapes) -> Flat:

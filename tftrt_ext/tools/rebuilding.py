@@ -25,7 +25,8 @@ def stored_bundles(model: Path) -> list[bundle.Bundle]:
 
 
 def require_bundles(model: Path) -> list[bundle.Bundle]:
-    if not (bundles := stored_bundles(model)):
+    bundles = stored_bundles(model)
+    if not any(stored.segments for stored in bundles):
         raise InputError(
             f"{model} has no engine nodes. Make some with: tftrt-ext convert {model} DST"
         )
@@ -71,7 +72,6 @@ def rebuild(
             if errors := [e for segment in segments for e in segment.records.build_errors]:
                 raise InputError(f"{model} is unchanged, since {errors[0]}")
             new = writing.write_bundle(segments, folder)
-            assert new is not None
             shutil.copymode(old.path, new.path)
             keys = {old.keys[name]: key for name, key in new.keys.items()}
             _rename(proto, {old.digest: new.digest, old.path.name: new.path.name, **keys})

@@ -1,106 +1,208 @@
-"""Time each engine node against its original ops, for `never_slower`."""
+"""Time each node's engines against its original ops, on real requests, and keep the winners."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import uuid
-from collections.abc import Callable
+import functools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tftrt_ext import progress, runtime
-from tftrt_ext.core.graph import Ref
+from tftrt_ext.core.races import TENSORFLOW, XLA, Entrant, Race
 from tftrt_ext.core.records import Timing
-from tftrt_ext.core.segments import Segment, feed
-from tftrt_ext.data.batches import Request
-from tftrt_ext.measure.requests import Requests
-from tftrt_ext.measure.scoring import score
+from tftrt_ext.core.segments import Segment, shapes_of
+from tftrt_ext.data.sources import Data
+from tftrt_ext.errors import cause_of
+from tftrt_ext.measure import runs, scoring
+from tftrt_ext.measure.judge import Judge
 from tftrt_ext.measure.staged import Staged
-from tftrt_ext.partition.planning import FunctionPlan, ModelPlan, without_segments
-from tftrt_ext.savedmodel import protos, xla
-from tftrt_ext.savedmodel.flat import ARG, Flat
-from tftrt_ext.savedmodel.splice import Placement, fallback_weights, original_ops
-from tftrt_ext.savedmodel.tf_internals import FunctionDef, GraphDef, register_function
+from tftrt_ext.partition.planning import ModelPlan, without_segments
+from tftrt_ext.tuning import contenders, verdict
+
+_MOST_XLA_SHAPES = 8
+"""XLA compiles for each new shape, while its request waits."""
 
 
-def keep_winners(plan: ModelPlan, requests: Requests) -> ModelPlan:
-    """A node's time is the sum over its profiles. One that the data never reached is kept."""
-    places = {at.segment: (f, at) for f in plan.functions() for at in f.placements}
-    winners, losers = [], {}
-    with Staged(plan) as staged, progress.bar(plan.segments, "Timing", unit="node") as pending:
-        for segment in pending:
-            function, at = places[segment.name]
-            times = np.zeros(2)
-            if set(at.region.inputs) == {*at.tensors, *at.shape_values}:
-                for request in requests.for_each_profile([segment]):
-                    times += _race(staged, segment, function, at, request)
-            engine, original = times.tolist()
-            if engine > original:
-                losers[segment.name] = (
-                    f"never_slower: its engine took {engine:.3g} ms, "
-                    f"and its original ops {original:.3g} ms"
-                )
-            else:
-                timed = Timing(engine, original) if engine else None
-                winners.append(segment.with_records(timing=timed))
-    return dataclasses.replace(without_segments(plan, losers), segments=tuple(winners))
+def obstacle(backend: str | None) -> str | None:
+    """Why times taken here would say nothing of this backend's engines on a GPU."""
+    if not tf.config.list_logical_devices("GPU"):
+        return "there is no GPU"
+    here = runtime.default_backend()
+    if not (here or "").startswith("tensorrt"):
+        return "TensorRT is not in use"
+    return None if backend in (None, here) else f"{backend} is not the backend that runs here"
+
+
+def keep_winners(
+    plan: ModelPlan,
+    versions: Mapping[str, Sequence[Segment]],
+    data: Sequence[Data],
+    judge: Judge | None = None,
+) -> ModelPlan:
+    """`versions` has built segments by their entrant's name, the most exact first.
+
+    With a `judge`, errors count and XLA enters. An untimed node keeps its first version.
+    """
+    with contextlib.ExitStack() as stack:
+        staged = {
+            name: stack.enter_context(Staged(_holding(plan, segments)))
+            for name, segments in versions.items()
+            if segments
+        }
+        if not staged:
+            return plan
+        first = next(iter(staged.values()))
+        samples = _sample(first, data)
+        if judge:
+            judge.learn(first, data[0])
+        with progress.bar(samples, "Timing", unit="node") as pending:
+            races = [_race(plan, name, samples[name], staged, judge) for name in pending]
+
+    def error_of(choice: verdict.Choice) -> float:
+        assert judge is not None
+        with Staged(_chosen(plan, versions, choice)) as together:
+            return judge.error(together, [segment.name for segment in together.plan.segments])
+
+    races = verdict.decide(races, judge.limits if judge else {}, error_of)
+    return _recorded(plan, versions, races, "AUTO" if judge else "never_slower")
+
+
+@dataclasses.dataclass
+class _Samples:
+    """A node's inputs: for each profile, the call nearest to the shapes that it is tuned for."""
+
+    inputs: dict[int, list[np.ndarray]] = dataclasses.field(default_factory=dict)
+    distances: dict[int, float] = dataclasses.field(default_factory=dict)
+    calls: Counter[int] = dataclasses.field(default_factory=Counter)
+    shapes: set[object] = dataclasses.field(default_factory=set)
+
+    def add(self, segment: Segment, inputs: list[np.ndarray]) -> None:
+        shapes = shapes_of(segment, inputs)
+        self.shapes.add(shapes)
+        index = next((i for i, p in enumerate(segment.profiles) if p.fits(shapes)), None)
+        if index is None or not segment.conditions.hold(shapes):
+            return
+        self.calls[index] += 1
+        sizes = (sum(map(math.prod, entry)) for entry in (shapes, segment.profiles[index].opt))
+        distance = abs(next(sizes) - next(sizes))
+        if distance < self.distances.get(index, math.inf):
+            self.inputs[index], self.distances[index] = [np.array(x) for x in inputs], distance
+
+
+def _sample(model: Staged, data: Sequence[Data]) -> dict[str, _Samples]:
+    """From the first source that reaches each node."""
+    found: dict[str, _Samples] = {}
+    segments = model.plan.segments
+    for source in data:
+        fresh = {segment.name: _Samples() for segment in segments}
+        hooks = {s.name: functools.partial(fresh[s.name].add, s) for s in segments}
+        runs.run(model, source, hooks, "Collecting requests", source.count)
+        found = {name: samples for name, samples in fresh.items() if samples.calls} | found
+        if len(found) == len(segments):
+            break
+
+    def is_fed(name: str) -> bool:
+        at = model.plan.place_of(name)[1]
+        return set(at.region.inputs) == {*at.tensors, *at.shape_values}
+
+    return {s.name: found[s.name] for s in segments if s.name in found and is_fed(s.name)}
 
 
 def _race(
-    staged: Staged, segment: Segment, function: FunctionPlan, at: Placement, request: Request
-) -> list[float]:
-    calls: list[list[np.ndarray]] = []
-    staged.call(
-        request.signature,
-        request.inputs,
-        {segment.name: lambda x: calls.append(x) if not calls else None},
+    plan: ModelPlan, node: str, samples: _Samples, staged: Mapping[str, Staged], judge: Judge | None
+) -> Race:
+    function, at = plan.place_of(node)
+    # A copy lands on the device that the model runs on.
+    calls = {i: [tf.identity(tf.constant(x)) for x in xs] for i, xs in samples.inputs.items()}
+    sides: dict[str, Callable[..., Any]] = {}
+    notes: dict[str, str] = {}
+    errors: dict[str, float] = {}
+    for name, model in staged.items():
+        if segment := next((s for s in model.plan.segments if s.name == node), None):
+            engine = contenders.engine(segment, model.key_of(node))
+            if all(engine(*tensors)[0] for tensors in calls.values()):
+                sides[name] = lambda *tensors, engine=engine: engine(*tensors)[1]
+                errors |= {name: judge.error(model, [node])} if judge else {}
+            else:
+                notes[name] = "its engine did not answer"
+    if judge:
+        compiled = contenders.original(function, at, compiled=True)
+        ops = {function.analysis.graph.nodes[name].op for name in at.region.nodes}
+        if note := _against_xla(compiled, calls.values(), ops, len(samples.shapes)):
+            notes[XLA] = note
+        else:
+            sides[XLA] = compiled
+    sides[TENSORFLOW] = contenders.original(function, at, compiled=False)
+
+    times: dict[str, float] = defaultdict(float)
+    for index, tensors in calls.items():
+        timed = scoring.median_milliseconds(
+            [functools.partial(f, *tensors) for f in sides.values()]
+        )
+        for name, ms in zip(sides, timed, strict=True):
+            times[name] += ms * samples.calls[index] / samples.calls.total()
+    names = [name for name in (TENSORFLOW, XLA, *staged) if name in sides or name in notes]
+    return Race(node, tuple(Entrant(n, times.get(n), errors.get(n), notes.get(n)) for n in names))
+
+
+def _against_xla(
+    compiled: Callable[..., Any], calls: Iterable[Sequence[Any]], ops: set[str], shapes: int
+) -> str | None:
+    if shapes > _MOST_XLA_SHAPES:
+        return f"it would compile anew for each of the data's {shapes} shapes"
+    if "Assert" in ops:
+        return "it would skip the node's asserts"
+    try:
+        for tensors in calls:
+            compiled(*tensors)
+    except tf.errors.OpError as error:
+        return f"it cannot compile the node: {cause_of(error.message)}"
+    return None
+
+
+def _holding(plan: ModelPlan, segments: Sequence[Segment]) -> ModelPlan:
+    others = {segment.name for segment in plan.segments} - {segment.name for segment in segments}
+    return dataclasses.replace(
+        without_segments(plan, dict.fromkeys(others, "")), segments=tuple(segments)
     )
-    if not calls or staged.bundle is None:
-        return [0.0, 0.0]
-    key = staged.bundle.keys[segment.name]
-
-    @tf.function(autograph=False)
-    def engine(*tensors: tf.Tensor) -> Any:
-        return runtime.ops.tftrt_ext_trt_engine_op(
-            inputs=tensors[: len(at.tensors)],
-            shape_values=tensors[len(at.tensors) :],
-            segment=key,
-            Tout=[tf.as_dtype(binding.dtype) for binding in segment.outputs],
-        )
-
-    if not engine(*map(tf.constant, calls[0]))[0]:
-        return [float("inf"), 0.0]
-    original = tf.function(_original(function, at), autograph=False)
-    sides = (lambda _, x: engine(*x.values())[1]), (lambda _, x: original(*x.values()))
-    timed = score(*sides, request.signature, feed(segment, calls[0]), timed=True)
-    return [timed.ms, timed.reference_ms]
 
 
-def _original(function: FunctionPlan, at: Placement) -> Callable[..., Any]:
-    graph = function.analysis.graph
-    flat, args = original_ops(function.analysis.flat, graph, at.region)
-    weights = {
-        ref: tf.identity(tf.constant(v)) for ref, v in fallback_weights(graph, at.region).items()
-    }
-    proto = GraphDef(versions={"producer": tf.version.GRAPH_DEF_VERSION})
-    for op in xla.without_marks(flat, _register).ops.values():
-        protos.write_node(
-            protos.placeholder(op.name, *op.outputs) if op.op == ARG else op, proto.node.add()
-        )
-
-    def run(*inputs: tf.Tensor) -> Any:
-        given: dict[Ref, Any] = dict(zip((*at.tensors, *at.shape_values), inputs, strict=True))
-        feeds = {str(args[ref]): tf.identity(value) for ref, value in (given | weights).items()}
-        return tf.graph_util.import_graph_def(proto, feeds, list(map(str, flat.results)))
-
-    return run
+def _chosen(
+    plan: ModelPlan, versions: Mapping[str, Sequence[Segment]], choice: verdict.Choice
+) -> ModelPlan:
+    default = next(iter(versions))
+    built = {(name, s.name): s for name, segments in versions.items() for s in segments}
+    keys = ((choice.get(segment.name, default), segment.name) for segment in plan.segments)
+    return _holding(plan, [built[key] for key in keys if key in built])
 
 
-def _register(wish: str, flat: Flat) -> str:
-    """An imported graph finds its functions in the process's one library."""
-    name, function = f"{wish}_{uuid.uuid4().hex}", FunctionDef()
-    protos.write_function(name, flat, function)
-    register_function(function)
-    return name
+def _recorded(
+    plan: ModelPlan, versions: Mapping[str, Sequence[Segment]], races: Sequence[Race], asker: str
+) -> ModelPlan:
+    timings, losers = {}, {}
+    for race in races:
+        original = race.entrant(TENSORFLOW).ms or 0
+        engines = [entrant for entrant in race.entrants if entrant.name in versions]
+        best = min(engines, key=lambda entrant: (entrant.note is not None, entrant.ms or math.inf))
+        if race.winner in versions:
+            timings[race.node] = Timing(race.entrant(race.winner).ms or 0, original)
+        elif race.winner == XLA:
+            losers[race.node] = f"{asker}: it is fastest under XLA, and is compiled so"
+        elif best.note:
+            losers[race.node] = f"{asker}: in {best.name}, {best.note}"
+        else:
+            losers[race.node] = (
+                f"{asker}: its engine took {best.ms:.3g} ms, and its original ops {original:.3g} ms"
+            )
+    kept = _chosen(plan, versions, {race.node: race.winner for race in races}).segments
+    return dataclasses.replace(
+        without_segments(plan, losers, compiled={r.node for r in races if r.winner == XLA}),
+        segments=tuple(s.with_records(timing=timings.get(s.name)) for s in kept),
+        races=tuple(races),
+    )

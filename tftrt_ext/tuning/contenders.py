@@ -1,0 +1,65 @@
+"""One node's engine, and its original ops, as functions of the node's inputs."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tftrt_ext import runtime
+from tftrt_ext.core.graph import Ref
+from tftrt_ext.core.segments import Segment
+from tftrt_ext.partition.planning import FunctionPlan
+from tftrt_ext.savedmodel import protos, xla
+from tftrt_ext.savedmodel.flat import ARG, Flat
+from tftrt_ext.savedmodel.splice import Placement, fallback_weights, original_ops
+from tftrt_ext.savedmodel.tf_internals import FunctionDef, GraphDef, register_function
+
+
+def engine(segment: Segment, key: str) -> Callable[..., Any]:
+    """Gives whether an engine answered, and its outputs. The segment's bundle must be loaded."""
+    count = sum(not binding.is_shape for binding in segment.inputs)
+
+    def run(*tensors: tf.Tensor) -> Any:
+        return runtime.ops.tftrt_ext_trt_engine_op(
+            inputs=tensors[:count],
+            shape_values=tensors[count:],
+            segment=key,
+            Tout=[tf.as_dtype(binding.dtype) for binding in segment.outputs],
+        )
+
+    return tf.function(run, autograph=False)
+
+
+def original(function: FunctionPlan, at: Placement, *, compiled: bool) -> Callable[..., Any]:
+    return tf.function(_original(function, at), autograph=False, jit_compile=compiled or None)
+
+
+def _original(function: FunctionPlan, at: Placement) -> Callable[..., Any]:
+    graph = function.analysis.graph
+    flat, args = original_ops(function.analysis.flat, graph, at.region)
+    weights = {
+        ref: tf.identity(tf.constant(v)) for ref, v in fallback_weights(graph, at.region).items()
+    }
+    proto = GraphDef(versions={"producer": tf.version.GRAPH_DEF_VERSION})
+    for op in xla.without_marks(flat, _register).ops.values():
+        protos.write_node(
+            protos.placeholder(op.name, *op.outputs) if op.op == ARG else op, proto.node.add()
+        )
+
+    def run(*inputs: tf.Tensor) -> Any:
+        given: dict[Ref, Any] = dict(zip((*at.tensors, *at.shape_values), inputs, strict=True))
+        feeds = {str(args[ref]): tf.identity(value) for ref, value in (given | weights).items()}
+        return tf.graph_util.import_graph_def(proto, feeds, list(map(str, flat.results)))
+
+    return run
+
+
+def _register(wish: str, flat: Flat) -> str:
+    """An imported graph finds its functions in the process's one library."""
+    name, function = f"{wish}_{uuid.uuid4().hex}", FunctionDef()
+    protos.write_function(name, flat, function)
+    register_function(function)
+    return name
