@@ -157,11 +157,15 @@ def test_live_calibration_reports_a_refused_graph_once(source, monkeypatch):
     assert relative_error(answers[-1], original(source)) < 1e-3
 
 
+# The reshape ends its input's dimensions, so by default it would stay outside the engine node.
+LIVE_WITH_RESHAPE = {"live_calibration_requests": 1, "require_full_conversion": True}
+
+
 def test_live_calibration_never_sees_requests_that_break_a_condition(tmp_path, recwarn):
     source = support.save_function(
         tmp_path / "model", lambda x: convolve(tf.reshape(x, (2, 8, 8, 16)), 1), SPEC
     )
-    converted = convert(source, DATA[:1], precision_mode="INT8", live_calibration_requests=1)
+    converted = convert(source, DATA[:1], precision_mode="INT8", **LIVE_WITH_RESHAPE)
     model = tf.saved_model.load(str(converted))
     with counting() as counts, pytest.raises(tf.errors.InvalidArgumentError):
         call(model, DATA[-1])
@@ -176,7 +180,7 @@ def test_live_calibration_outlasts_malformed_requests(tmp_path, monkeypatch):
     source = support.save_function(
         tmp_path / "model", lambda x: convolve(tf.reshape(x, (2, 8, 8, 16)), 0), SPEC
     )
-    converted = convert(source, DATA[:1], precision_mode="INT8", live_calibration_requests=1)
+    converted = convert(source, DATA[:1], precision_mode="INT8", **LIVE_WITH_RESHAPE)
     model = tf.saved_model.load(str(converted))
     with pytest.warns(tftrt_ext.TftrtWarning, match="skips some requests") as caught:
         for _ in range(2):
