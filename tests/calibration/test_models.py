@@ -157,15 +157,11 @@ def test_live_calibration_reports_a_refused_graph_once(source, monkeypatch):
     assert relative_error(answers[-1], original(source)) < 1e-3
 
 
-# The reshape ends its input's dimensions, so by default it would stay outside the engine node.
-LIVE_WITH_RESHAPE = {"live_calibration_requests": 1, "require_full_conversion": True}
-
-
 def test_live_calibration_never_sees_requests_that_break_a_condition(tmp_path, recwarn):
     source = support.save_function(
         tmp_path / "model", lambda x: convolve(tf.reshape(x, (2, 8, 8, 16)), 1), SPEC
     )
-    converted = convert(source, DATA[:1], precision_mode="INT8", **LIVE_WITH_RESHAPE)
+    converted = convert(source, DATA[:1], precision_mode="INT8", live_calibration_requests=1)
     model = tf.saved_model.load(str(converted))
     with counting() as counts, pytest.raises(tf.errors.InvalidArgumentError):
         call(model, DATA[-1])
@@ -180,7 +176,10 @@ def test_live_calibration_outlasts_malformed_requests(tmp_path, monkeypatch):
     source = support.save_function(
         tmp_path / "model", lambda x: convolve(tf.reshape(x, (2, 8, 8, 16)), 0), SPEC
     )
-    converted = convert(source, DATA[:1], precision_mode="INT8", **LIVE_WITH_RESHAPE)
+    whole = {"require_full_conversion": True}  # With no conditions, the reshape would be cut away.
+    converted = convert(
+        source, DATA[:1], precision_mode="INT8", live_calibration_requests=1, **whole
+    )
     model = tf.saved_model.load(str(converted))
     with pytest.warns(tftrt_ext.TftrtWarning, match="skips some requests") as caught:
         for _ in range(2):

@@ -94,6 +94,17 @@ def test_inputs_of_one_batch_share_the_engine(tmp_path):
     assert len(segment.inputs) == 2
 
 
+def test_a_mask_that_is_reshaped_to_the_texts_sizes_adds_no_dimension(tmp_path):
+    def model(ids, mask):
+        x = tf.gather(TABLE, ids)
+        mask = tf.reshape(tf.cast(mask, tf.float32), [tf.shape(x)[0], tf.shape(x)[1], 1])
+        return tower(x * mask)
+
+    specs = [tf.TensorSpec([None, None], tf.int32, name) for name in ("ids", "mask")]
+    source = support.save_function(tmp_path / "m", model, *specs)
+    assert not report.read(support.convert(source))["left_out"]
+
+
 def ranker(examples):
     history = tf.io.parse_example(examples, {"h": tf.io.VarLenFeature(tf.int64)})["h"]
     return tower(tf.nn.safe_embedding_lookup_sparse(tf.constant(TABLE), history, combiner="mean"))

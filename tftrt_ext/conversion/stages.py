@@ -225,7 +225,7 @@ class Conversion:
                 settings.precision: calibration.apply(
                     staged, segments, for_ranges, seen, settings, made_up=made_up
                 )
-                for settings in ([self._half()] * self.is_auto + [self.settings])
+                for settings in ([self._half(), self.settings] if self.is_auto else [self.settings])
             }
         if self.is_auto:
             versions["INT8"] = [s for s in versions["INT8"] if s.precision == "INT8"]

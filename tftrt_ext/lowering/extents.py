@@ -11,7 +11,9 @@ from tftrt_ext.lowering.value import Value
 from tftrt_ext.lowering.walk import Walk
 
 Extents = dict[str, frozenset[str]]
-"""By node. Each dimension is named as a report words it, and equal ones share a name."""
+"""By node. Each dimension is named as a report words it, and tied ones share a name."""
+_FIXED = ""
+"""Stands for the dimensions that a requirement pins. It sorts first, so it wins every tie."""
 
 
 def extents(graph: Graph, names: Iterable[str]) -> Extents:
@@ -34,14 +36,22 @@ def extents(graph: Graph, names: Iterable[str]) -> Extents:
             name = equal[name]
         return name
 
+    def roots(size: Dim) -> set[str]:
+        return set(map(root, tracer.of([size]))) or {_FIXED}
+
+    def tie(sources: set[str]) -> None:
+        equal.update(dict.fromkeys(sources - {min(sources)}, min(sources)))
+
     for left, relation, right in walk.builder.required:
-        atom = right.atom if isinstance(right, Expr) else None
-        others = atom.args if atom and atom.kind == "broadcast" else (right,)
-        for other in others if relation != "<=" else ():
-            first, second = ({*map(root, tracer.of([side]))} for side in (left, other))
-            if len(first) == len(second) == 1 and first != second:
-                equal[max(first | second)] = min(first | second)
-    return {name: frozenset(map(root, sources)) for name, sources in found.items()}
+        # A mask that is reshaped to the text's sizes can vary no more than the text does.
+        if relation == "==" and roots(left).isdisjoint(roots(right)):
+            tie(roots(left) | roots(right))
+        elif relation == "broadcasts to":
+            atom = right.atom if isinstance(right, Expr) else None
+            for other in atom.args if atom and atom.kind == "broadcast" else (right,):
+                if len(pair := roots(left) | roots(other)) == 2 and _FIXED not in pair:
+                    tie(pair)
+    return {name: frozenset(map(root, sources)) - {_FIXED} for name, sources in found.items()}
 
 
 def _items(value: Value) -> list[Dim]:

@@ -165,8 +165,10 @@ class _Cut:
         work = sum(n.op not in roles.VIEWS and not roles.is_on_indices(graph, n) for n in nodes)
         if work < self._terms.minimum_size:
             return "its segment has too little arithmetic to be worth an engine call"
-        if self._terms.is_body and all(roles.is_small_index(graph.spec(ref)) for ref in inputs):
-            return "its segment only builds a tensor from sizes, which is not worth an engine call"
+        if self._terms.is_body and any(roles.is_small_index(graph.spec(ref)) for ref in inputs):
+            return (
+                "its segment is light work on sizes or counters, which is not worth an engine call"
+            )
         outputs = regions_of(graph, [nodes])[0].outputs
         if any(roles.is_bookkeeping(graph, graph.nodes[ref.node]) for ref in outputs):
             return "its segment is light, and the host would wait for the sizes that it gives"
