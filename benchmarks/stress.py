@@ -1,6 +1,6 @@
 """Many threads send requests of mixed shapes, while models load and unload around them.
 
-python -m benchmarks.stress [--threads 32] [--requests 100000]
+python -m benchmarks.stress [--threads 32] [--requests 100000] [--direct]
 """
 
 import argparse
@@ -49,16 +49,20 @@ def counters():
     return {name: sum(getattr(node, name) for node in tftrt_ext.stats()) for name in names}
 
 
-def stress(folder, threads, requests, reload_every):
+def stress(folder, threads, requests, reload_every, direct=False):
     """Four versions take turns in two slots. A new one loads before the old one unloads.
 
     With three, a version would return before it had been collected, and keep its engine.
+    With `direct`, they are loaded by `tftrt_ext.load`.
     """
     versions = [save_version(folder / str(seed), seed) for seed in range(4)]
 
     def load(version):
         path, reference = versions[version % len(versions)]
-        return tf.saved_model.load(path).signatures["serving_default"], reference
+        if direct:
+            return tftrt_ext.load(path), reference
+        function = tf.saved_model.load(path).signatures["serving_default"]
+        return lambda x: function(x=tf.constant(x)), reference
 
     before, slots = counters(), [load(0), load(1)]
     tickets, turns, reloading = itertools.count(), itertools.count(2), threading.Lock()
@@ -75,7 +79,7 @@ def stress(folder, threads, requests, reload_every):
                     memory[ticket] = resident_megabytes()
             x = random.standard_normal((random.integers(1, LARGEST_SENT + 1), WIDTH), np.float32)
             function, reference = slots[ticket % 2]
-            y = function(x=tf.constant(x))["y"].numpy()
+            y = function(x=x)["y"]
             wrong += not np.allclose(y, reference(x), rtol=1e-5, atol=1e-5)
         return wrong
 
@@ -97,9 +101,10 @@ if __name__ == "__main__":
     parser.add_argument("--threads", type=int, default=32)
     parser.add_argument("--requests", type=int, default=100_000)
     parser.add_argument("--reload-every", type=int, default=1000)
+    parser.add_argument("--direct", action="store_true", help="call through tftrt_ext.load")
     options = parser.parse_args()
     tf.config.experimental.enable_tensor_float_32_execution(False)
     with tempfile.TemporaryDirectory() as scratch:
-        result = stress(Path(scratch), options.threads, options.requests, options.reload_every)
+        result = stress(Path(scratch), **vars(options))
     print(f"on {tftrt_ext.runtime.default_backend()}: {result}")
     raise SystemExit(result["wrong"] > 0 or not result["engine_runs"])

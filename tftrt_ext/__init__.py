@@ -11,6 +11,7 @@ from tftrt_ext.calibration import (
 )
 from tftrt_ext.converter import TrtGraphConverterV2
 from tftrt_ext.errors import InputError, StateError, TftrtError, TftrtWarning
+from tftrt_ext.inference import load
 from tftrt_ext.lowering import Builder, Unsupported, Value, lowers
 from tftrt_ext.options import DEFAULT_TRT_CONVERSION_PARAMS, TrtConversionParams, TrtPrecisionMode
 from tftrt_ext.runtime import NodeStats, stats
@@ -29,6 +30,7 @@ __all__ = [
     "TrtPrecisionMode",
     "Unsupported",
     "Value",
+    "load",
     "lowers",
     "merge_calibration_caches",
     "save_live_calibration",

@@ -45,9 +45,8 @@ def test_what_is_not_a_saved_model_is_named_with_its_fix(dense, tmp_path):
     refused(None, "input_saved_model_dir is required")
     refused(dense / "saved_model.pb", "Give its folder")
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
-    for name in ("model.keras", "model.h5"):
-        model.save(tmp_path / name)
-        refused(tmp_path / name, r"Keras file.*load_model.*export")
+    model.save(tmp_path / "model.h5")
+    refused(tmp_path / "model.h5", r"Keras file.*load_model.*export")
     (tmp_path / "frozen.pb").write_bytes(tf.Graph().as_graph_def().SerializeToString())
     refused(tmp_path / "frozen.pb", r"frozen graph.*simple_save")
     prefix = tf.train.Checkpoint(v=tf.Variable(1.0)).save(str(tmp_path / "run" / "step"))

@@ -61,7 +61,7 @@ REGISTER_OP("TftrtExt>Weights")
                                     : absl::OkStatus();
     });
 
-// Tells Python where the runtime's device is, so that it can build plans there. Never saved.
+// Tells Python where the runtime's device is, so that it can build and run there. Never saved.
 REGISTER_OP("TftrtExt>DeviceAddress")
     .Output("address: int64")
     .SetIsStateful()
@@ -232,6 +232,7 @@ REGISTER_KERNEL_BUILDER(
     LoadBundleOp);
 REGISTER_KERNEL_BUILDER(Name("TftrtExt>Weights").Device(tf::DEVICE_CPU), WeightsOp);
 REGISTER_KERNEL_BUILDER(Name("TftrtExt>Weights").Device(tf::DEVICE_GPU), WeightsOp);
+REGISTER_KERNEL_BUILDER(Name("TftrtExt>DeviceAddress").Device(tf::DEVICE_CPU), DeviceAddressOp);
 REGISTER_KERNEL_BUILDER(Name("TftrtExt>DeviceAddress").Device(tf::DEVICE_GPU).HostMemory("address"),
                         DeviceAddressOp);
 

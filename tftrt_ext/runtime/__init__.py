@@ -10,6 +10,7 @@ from tftrt_ext.runtime.status import (
     compiled_tensorrt,
     cuda_graph_launches,
     default_backend,
+    lane_runs,
     stats,
 )
 
@@ -26,6 +27,7 @@ __all__ = [
     "default_backend",
     "inspect_plan",
     "intercept",
+    "lane_runs",
     "load",
     "on_live_request",
     "ops",

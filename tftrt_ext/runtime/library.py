@@ -1,4 +1,4 @@
-"""Opens the op library, which registers the ops, and declares ops/python_api.cc to ctypes."""
+"""Opens the op library, which registers the ops, and declares its C functions to ctypes."""
 
 from __future__ import annotations
 
@@ -55,6 +55,13 @@ for _name, (_result, *_arguments) in {
     "TftrtBuildPlan": (c_int32, c_char_p, *[c_int64] * 2, *_Backend, c_char_p, *[_Sink] * 3),
     "TftrtInspectPlan": (c_int32, *[c_char_p] * 3, c_size_t, c_int32, *_Backend, _Sink, _Sink),
     "TftrtStats": (None, _Sink),
+    "TftrtNewProgram": (c_void_p, c_void_p, c_int32),
+    "TftrtDeleteProgram": (None, c_void_p),
+    "TftrtAddStep": (c_int32, c_void_p, c_char_p, c_char_p, c_void_p, c_size_t, c_size_t, _Sink),
+    "TftrtAddResult": (None, c_void_p, c_size_t, c_int32),
+    "TftrtRunProgram": (c_int32, c_void_p, c_char_p, c_int32, c_void_p, c_int32),
+    "TftrtStream": (c_void_p, c_void_p),
+    "TftrtLaneRuns": (c_int64,),
 }.items():
     getattr(api, _name).restype = _result
     getattr(api, _name).argtypes = _arguments

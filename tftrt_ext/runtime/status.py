@@ -56,6 +56,11 @@ def cuda_graph_launches() -> int:
     return api.TftrtCudaGraphLaunches()
 
 
+def lane_runs() -> int:
+    """How many of them ran on a stream of their own, from host to host."""
+    return api.TftrtLaneRuns()
+
+
 @dataclass(frozen=True)
 class BackendInfo:
     name: str

@@ -8,9 +8,19 @@ import numpy as np
 import tensorflow as tf
 
 from tftrt_ext.core.graph import Ref
-from tftrt_ext.savedmodel import attrs, entry, op_names, xla
+from tftrt_ext.savedmodel import attrs, entry, op_names, twins, xla
 from tftrt_ext.savedmodel.entry import BundleAsset, Entry
-from tftrt_ext.savedmodel.flat import ARG, CALLS, Flat, Names, Op, closure, function_of, identity
+from tftrt_ext.savedmodel.flat import (
+    ARG,
+    CALLS,
+    Flat,
+    Names,
+    Op,
+    call,
+    closure,
+    function_of,
+    identity,
+)
 from tftrt_ext.savedmodel.folding import is_numeric
 from tftrt_ext.savedmodel.library import Library
 from tftrt_ext.savedmodel.source import Source
@@ -26,6 +36,9 @@ _CHILD = "_tftrt_ext"
 _CHECKPOINT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 # tf-keras traces these for every layer, in training mode too, where batch norm writes its means.
 _KERAS_TRACES = ("__call__", "call_and_return_all_conditional_losses", "keras_api")
+_KERAS_CALL = "call_and_return_conditional_losses"
+"""What a model that tf-keras revives from its traces calls."""
+_TWIN = "tftrt_twin"
 
 
 class ObjectLayout:
@@ -38,6 +51,7 @@ class ObjectLayout:
         if source.has_value(_CHECKPOINT_GRAPH):
             self._checkpoint.ParseFromString(source.value(_CHECKPOINT_GRAPH).item())
         self._constants: dict[int, np.ndarray] = {}
+        self._works: dict[str, twins.Work] = {}
 
     def entries(self, keys: Sequence[str]) -> list[Entry]:
         """Each signature, and the function that it wraps, such as Keras's `serve`."""
@@ -154,7 +168,74 @@ class ObjectLayout:
                     node.attr["Tin"].CopyFrom(attrs.of_types(flat.spec(Ref(a)).dtype for a in args))
                     for key in (xla.MUST_COMPILE, "_read_only_resource_inputs"):
                         node.attr.pop(key, None)
+        for twin in sorted(_root_traces(self._objects) - renamed.keys()):
+            for old in new:
+                if (ports := self._ports(twin, old)) is not None:
+                    renamed[twin] = _add_twin(objects, library, twin, renamed[old], ports)
+                    break
         _rename_traces(meta_graph, renamed)
+
+    def _ports(self, twin: str, name: str) -> list[int] | None:
+        """If the two do the same work, which result of `name` each of the twin's is."""
+        saved, functions = self._objects.concrete_functions, self._source.library.functions
+        sizes = {len(functions[f].signature.input_arg) for f in (twin, name)}
+        if len(sizes) > 1 or set(saved[twin].bound_inputs) != set(saved[name].bound_inputs):
+            return None
+        (effects, wanted), (done, results) = self._work(twin), self._work(name)
+        if effects != done or set(wanted) != set(results):
+            return None
+        return [results.index(result) for result in wanted]
+
+    def _work(self, name: str) -> twins.Work:
+        if name not in self._works:
+            flat = self._source.library.inlined(name)
+            self._works[name] = twins.work_of(flat, self._bound(name, flat), self._source.library)
+        return self._works[name]
+
+
+def _root_traces(objects: SavedObjectGraph) -> set[str]:
+    """What `loaded(x)` and tf-keras's `load_model` call, for training and for inference."""
+    root = _children(objects.nodes[0])
+    keras = _children(objects.nodes[root["keras_api"]]) if "keras_api" in root else {}
+    found = (root.get("__call__"), keras.get(_KERAS_CALL))
+    return {name for index in found if index for name in _traces(objects.nodes[index])}
+
+
+def suits_keras(meta_graph: MetaGraphDef) -> bool:
+    """Whether tf-keras can call a converted trace in the model's place.
+
+    That needs one tensor in and one out: a trace refuses the tuple that `predict` makes of a list,
+    and has no names for losses to go by.
+    """
+    objects = meta_graph.object_graph_def
+    api = _children(objects.nodes[0]).get("keras_api") if objects.nodes else None
+    index = _children(objects.nodes[api]).get(_KERAS_CALL) if api else None
+    for name in _traces(objects.nodes[index]) if index else ():
+        if _TWIN in name:
+            saved = objects.concrete_functions[name]
+            arguments = saved.canonicalized_input_signature.tuple_value.values[0]
+            ends = (*arguments.tuple_value.values[:1], saved.output_signature.tuple_value.values[0])
+            return all(end.HasField("tensor_spec_value") for end in ends)
+    return False
+
+
+def _add_twin(
+    objects: SavedObjectGraph, library: Library, twin: str, converted: str, ports: Sequence[int]
+) -> str:
+    """In the twin's place, a call of the converted function. So they have the same engines."""
+    callee = library.inlined(converted)
+    args = [callee.ops[arg] for arg in callee.args]
+    given = {Ref(arg.name): arg.outputs[0] for arg in args}
+    body = call(
+        Names(callee.args).fresh("call"), converted, given, map(callee.spec, callee.results)
+    )
+    flat = function_of(args, [body], (body.refs[port] for port in ports))
+    name = library.add(_TWIN, flat.but(effects=(body.name,)))
+    saved = objects.concrete_functions[name]
+    saved.CopyFrom(objects.concrete_functions[twin])
+    saved.bound_inputs[:] = objects.concrete_functions[converted].bound_inputs
+    del objects.concrete_functions[twin]
+    return name
 
 
 def binds_only_constants(meta_graph: MetaGraphDef) -> bool:

@@ -15,7 +15,7 @@ from pathlib import Path
 from google.protobuf import message
 
 from tftrt_ext.errors import InputError
-from tftrt_ext.savedmodel import locate
+from tftrt_ext.savedmodel import from_keras, locate, object_layout
 from tftrt_ext.savedmodel.source import Source
 from tftrt_ext.savedmodel.tf_internals import FingerprintException, SavedModel, fingerprint
 
@@ -165,6 +165,8 @@ def write_graph(proto: SavedModel, folder: Path) -> None:
             "More than 2 GB of constants would stay in the graph, which a SavedModel cannot hold. "
             "Keep the weights in variables."
         ) from None
+    if any(map(object_layout.suits_keras, proto.meta_graphs)):
+        from_keras.revive_from_traces(folder)
     # TensorFlow cannot fingerprint a graph that names a function in TF1's way; loading needs none.
     with contextlib.suppress(FingerprintException):
         (folder / FINGERPRINT).write_bytes(fingerprint(str(folder)))

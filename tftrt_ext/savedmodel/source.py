@@ -8,13 +8,14 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tftrt_ext.core.graph import TensorSpec
 from tftrt_ext.errors import InputError
-from tftrt_ext.savedmodel import locate, signatures
+from tftrt_ext.savedmodel import from_keras, locate, signatures
 from tftrt_ext.savedmodel.library import Library
 from tftrt_ext.savedmodel.tf_internals import MetaGraphDef, registered_op
 from tftrt_ext.savedmodel.unconvert import unconvert
@@ -23,7 +24,12 @@ _ASSETS_COLLECTION = "saved_model_assets"
 
 
 class Source:
-    def __init__(self, folder: str | os.PathLike[str], tags: str | Iterable[str] | None) -> None:
+    def __init__(self, folder: Any, tags: str | Iterable[str] | None) -> None:
+        """`folder` may also be a Keras model, or a `.keras` file."""
+        if from_keras.is_keras(folder):
+            exported = tempfile.mkdtemp(prefix="tftrt-")
+            weakref.finalize(self, shutil.rmtree, exported, ignore_errors=True)
+            folder = from_keras.export(folder, Path(exported))
         self.folder = Path(os.fsdecode(folder)).absolute()
         self.proto = locate.read_proto(self.folder)
         self.index = signatures.choose_meta_graph(self.proto, tags, self.folder)
@@ -121,7 +127,7 @@ def check_ops(meta_graph: MetaGraphDef, folder: Path) -> None:
         raise InputError(
             f"{folder} uses ops that this process has not registered: "
             f"{', '.join(unknown)}. Import the package that defines them (tensorflow_text, "
-            "say) or call tf.load_op_library, then convert."
+            "say) or call tf.load_op_library, then try again."
         )
 
 

@@ -1,6 +1,6 @@
 """The one place where this package reaches into TensorFlow's private modules."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
@@ -18,6 +18,7 @@ from tensorflow.python.eager import context, execute
 from tensorflow.python.framework.kernels import get_registered_kernels_for_op as registered_kernels
 from tensorflow.python.framework.op_def_registry import get as registered_op
 from tensorflow.python.framework.ops import get_collection_proto_type as collection_type
+from tensorflow.python.saved_model.function_deserialization import load_function_def_library
 from tensorflow.python.saved_model.pywrap_saved_model.fingerprinting import (
     CreateFingerprintDef as fingerprint,
 )
@@ -41,6 +42,8 @@ __all__ = [
     "VariableDef",
     "collection_type",
     "fingerprint",
+    "keras_metadata",
+    "load_last_function",
     "register_function",
     "registered_kernels",
     "registered_op",
@@ -51,6 +54,21 @@ __all__ = [
 def register_function(function: FunctionDef) -> None:
     context.ensure_initialized()
     context.context().add_function_def(function)
+
+
+def load_last_function(library: FunctionDefLibrary) -> Callable[[list[Any]], Sequence[Any]]:
+    """The functions get names of their own, as a loaded model's do, and go with the result."""
+    last = library.function[-1].signature
+    name, outputs = last.name, len(last.output_arg)
+    functions = load_function_def_library(library)
+    return lambda inputs: run_op(functions[name].name.decode(), inputs, {}, outputs)
+
+
+def keras_metadata() -> Any:
+    """The message in a tf-keras model's `keras_metadata.pb`. Its package is slow to import."""
+    from tensorflow.python.keras.protobuf.saved_metadata_pb2 import SavedMetadata
+
+    return SavedMetadata
 
 
 def run_op(op: str, inputs: Sequence[Any], attrs: dict[str, Any], outputs: int) -> list[Any]:

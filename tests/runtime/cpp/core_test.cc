@@ -13,6 +13,7 @@
 #include "tests/runtime/cpp/toy_backend.h"
 #include "tftrt_ext/ops/core/checksum.h"
 #include "tftrt_ext/ops/core/disk_cache.h"
+#include "tftrt_ext/ops/core/program.h"
 #include "tftrt_ext/ops/core/registry.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size);
@@ -320,10 +321,87 @@ void ManyThreadsLoadRunAndUnload() {
   }
 }
 
+// Negates a vector `steps` times, with no op around it.
+struct Direct : Model {
+  Direct(SegmentNumber number, Device& device, size_t steps = 1, bool to_host = true)
+      : Model(number), program{device, {}, {{steps, to_host || !device.is_gpu()}}} {
+    for (size_t i = 0; i < steps; ++i) program.steps.push_back({node, {i}});
+  }
+
+  bool Answers(int64_t size, int64_t first = 1) const {
+    std::vector<int64_t> input(size), output(size);
+    for (int64_t i = 0; i < size; ++i) input[i] = first + i;
+    std::vector<Value> inputs(1), outputs;
+    inputs[0] = {input.data(), {size}, kInt64, true};
+    if (!program.Run(std::move(inputs), &outputs)) return false;
+    CHECK(outputs[0].dims == Shapes{size} && outputs[0].on_host == program.results[0].on_host);
+    const Device& place = outputs[0].on_host ? Device::Cpu() : program.device;
+    CHECK(place.Download(output.data(), outputs[0].data, size * sizeof(int64_t)));
+    for (int64_t i = 0; i < size; ++i)
+      CHECK(output[i] == (program.steps.size() % 2 ? -1 : 1) * input[i]);
+    return true;
+  }
+
+  Program program;
+};
+
+void ARepeatedRoundTripIsOneLaunchAndOneWait() {
+  const Direct model(kPadded, toy::Gpu());
+  for (const int size : {15, 3, 9}) CHECK(model.Answers(size));
+  const int64_t calls = toy::stream_calls, launches = CudaGraph::launches, runs = Trip::runs;
+  CHECK(model.Answers(7, -100));
+  CHECK(toy::stream_calls == calls + 2 && CudaGraph::launches == launches + 1 &&
+        Trip::runs == runs + 1);
+}
+
+void ADirectMissCountsNothing() {
+  const Direct model(kSaved, toy::Gpu(), 1);
+  const Counters& counters = model.node->counters();
+  const int64_t runs = counters.engine_runs, fallbacks = counters.FallbackRuns();
+  for (int i = 0; i < 5; ++i) CHECK(model.Answers(4) && !model.Answers(4, INT32_MAX));
+  CHECK(counters.engine_runs == runs + 5 && counters.FallbackRuns() == fallbacks);
+}
+
+void RoundTripsOverlapUpToTheNumberOfLanes() {
+  const Direct model(kUnplanned, toy::Gpu());
+  CHECK(model.Answers(1));
+  toy::hold_runs = true;
+  InParallel(13, [&](int i) {
+    if (i > 0) {
+      CHECK(model.Answers(1 + i % 8));
+      return;
+    }
+    Await([] { return toy::waiting == Lane::kCount; });
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    CHECK(toy::waiting == Lane::kCount);
+    toy::hold_runs = false;
+  });
+}
+
+void ManyThreadsCallDirectlyWhileModelsComeAndGo() {
+  setenv("TFTRT_EXT_IDLE_SECONDS", "0", 1);
+  const int64_t runs = Trip::runs, launches = CudaGraph::launches;
+  InParallel(32, [&](int seed) {
+    std::mt19937 random(seed);
+    for (int round = 0; round < 8; ++round) {
+      const auto number = static_cast<SegmentNumber>(random() % 6);
+      const Direct model(number, random() % 4 ? toy::Gpu() : Device::Cpu(), 1 + (random() % 4 == 0),
+                         random() % 4);
+      for (int i = 0; i < 30; ++i) {
+        const bool answered = model.Answers(1 + random() % 8, random() % 1000);
+        CHECK(answered || number == kBare || number == kBatchOnly);
+      }
+    }
+  });
+  CHECK(Trip::runs > runs + 1000 && CudaGraph::launches > launches + 100);
+}
+
 void Run(const char* name, void (*test)()) {
   std::fprintf(stderr, "%s\n", name);
   test();
   Await([] { return toy::engines == 0; });
+  toy::Gpu().Synchronize();
+  CHECK(toy::gpu_blocks == 0 && toy::pinned.empty());
   toy::builds = 0;
   toy::refuse_all = toy::refuse_ranges = false;
   setenv("TFTRT_EXT_BUILD_IN_BACKGROUND", "0", 1);
@@ -365,4 +443,8 @@ int main(int argc, char** argv) {
   RUN(TheOriginalOpsAnswerDuringABackgroundBuild);
   RUN(UnloadingDuringABackgroundBuildIsSafe);
   RUN(ManyThreadsLoadRunAndUnload);
+  RUN(ARepeatedRoundTripIsOneLaunchAndOneWait);
+  RUN(ADirectMissCountsNothing);
+  RUN(RoundTripsOverlapUpToTheNumberOfLanes);
+  RUN(ManyThreadsCallDirectlyWhileModelsComeAndGo);
 }

@@ -11,6 +11,7 @@
 #include <thread>
 #include <vector>
 
+#include "tests/runtime/cpp/toy_cuda.h"
 #include "tftrt_ext/ops/core/device.h"
 #include "tftrt_ext/ops/core/host.h"
 #include "tftrt_ext/ops/core/support.h"
@@ -65,6 +66,7 @@ inline void* Load(TftrtSpec* spec, const void* plan, size_t size, const TftrtSin
   std::vector<int64_t> bounds(size / sizeof(int64_t));
   std::memcpy(bounds.data(), plan, size);
   spec->inputs[0].dtype = spec->outputs[0].dtype = tftrt_ext::kInt32;
+  spec->inputs[0].on_host = spec->outputs[0].on_host = !spec->device;
   ++engines;
   return new Engine{bounds};
 }
@@ -85,13 +87,16 @@ inline int32_t Reshape(void* handle, const TftrtTensor* inputs, TftrtTensor* out
 }
 
 inline int32_t Enqueue(void* handle, const TftrtTensor* inputs, const TftrtTensor* outputs, void*,
-                       int64_t, void*, const TftrtSink*) {
+                       int64_t, void* stream, const TftrtSink*) {
   Context& context = *static_cast<Context*>(handle);
   CHECK(!context.busy.exchange(true) && context.size == inputs[0].dims[0]);
   WaitWhile(hold_runs);
-  for (int64_t i = 0; i < context.size; ++i) {
-    static_cast<int32_t*>(outputs[0].data)[i] = -static_cast<const int32_t*>(inputs[0].data)[i];
-  }
+  const auto kernel = [size = context.size, from = inputs[0].data, to = outputs[0].data] {
+    for (int64_t i = 0; i < size; ++i) {
+      static_cast<int32_t*>(to)[i] = -static_cast<const int32_t*>(from)[i];
+    }
+  };
+  stream ? static_cast<void>(Queue(stream, kernel)) : kernel();
   context.busy = false;
   return true;
 }
@@ -112,8 +117,16 @@ inline void ReleaseEngine(void* handle) {
 inline const TftrtBackend kBackend = {
     "toy", "toy", "1.0.0",       false,   false,   false,   false,          true,         false,
     Build, Load,  CreateContext, nullptr, Reshape, Enqueue, ReleaseContext, ReleaseEngine};
-inline const TftrtHost kHost = {[](const char*, const TftrtSink*) { return &kBackend; }, nullptr,
-                                nullptr};
+inline const TftrtBackend kGpuBackend = [] {
+  TftrtBackend backend = kBackend;
+  backend.on_gpu = true;
+  backend.portable_plans = false;
+  return backend;
+}();
+inline const TftrtHost kHost = {[](const char* name, const TftrtSink*) {
+                                  return std::strcmp(name, "tensorrt") ? &kBackend : &kGpuBackend;
+                                },
+                                nullptr, nullptr};
 
 }  // namespace toy
 

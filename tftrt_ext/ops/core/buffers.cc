@@ -8,26 +8,6 @@ namespace {
 
 constexpr uintptr_t kTensorAlignment = 256;
 
-bool NarrowInPlace(char* data, int64_t count) {
-  for (int64_t i = 0; i < count; ++i) {
-    int64_t wide;
-    std::memcpy(&wide, data + i * sizeof(wide), sizeof(wide));
-    const int32_t narrow = static_cast<int32_t>(wide);
-    if (narrow != wide) return false;
-    std::memcpy(data + i * sizeof(narrow), &narrow, sizeof(narrow));
-  }
-  return true;
-}
-
-void WidenInPlace(char* data, int64_t count) {
-  for (int64_t i = count - 1; i >= 0; --i) {
-    int32_t narrow;
-    std::memcpy(&narrow, data + i * sizeof(narrow), sizeof(narrow));
-    const int64_t wide = narrow;
-    std::memcpy(data + i * sizeof(wide), &wide, sizeof(wide));
-  }
-}
-
 // Never null, even for an empty tensor: TensorRT takes null for "not set".
 void* Temporary(Request& request, size_t size) {
   void* memory = request.AllocateTemporary(size + Device::kAlignment);
@@ -45,7 +25,7 @@ const Device& PlaceOf(const TftrtTensor& tensor, const Request& request) {
 }
 
 Reason StageInput(const TftrtTensor& given, TftrtTensor& wanted, std::vector<char>& host,
-                  Request& request) {
+                  bool upload, Request& request) {
   const Device& device = *request.device;
   std::copy_n(given.dims, given.rank, wanted.dims);
   const bool in_place = !device.is_gpu() || (!given.on_host && !wanted.on_host);
@@ -61,25 +41,55 @@ Reason StageInput(const TftrtTensor& given, TftrtTensor& wanted, std::vector<cha
                                                                  : Reason::kRunFailed;
   }
 
-  host.resize(std::max<size_t>(ByteSize(given), 1));
-  if (!PlaceOf(given, request).Download(host.data(), given.data, ByteSize(given)))
-    return Reason::kRunFailed;
-  if (given.dtype != wanted.dtype && !NarrowInPlace(host.data(), ElementCount(given))) {
-    return Reason::kInt64OutOfRange;
+  upload &= !wanted.on_host;
+  // The caller's memory may be pinned, and is then read later. Only a round trip keeps it so long.
+  const void* source = given.data;
+  if (!upload || !request.is_round_trip || given.dtype != wanted.dtype) {
+    host.resize(std::max<size_t>(ByteSize(given), 1));
+    if (!PlaceOf(given, request).Download(host.data(), given.data, ByteSize(given))) {
+      return Reason::kRunFailed;
+    }
+    if (given.dtype != wanted.dtype && !Narrow(host.data(), host.data(), ElementCount(given))) {
+      return Reason::kInt64OutOfRange;
+    }
+    source = host.data();
   }
-  wanted.data = wanted.on_host ? host.data() : Temporary(request, ByteSize(wanted));
-  if (wanted.on_host) return Reason::kNone;
+  wanted.data = upload ? Temporary(request, ByteSize(wanted)) : host.data();
+  if (!upload) return Reason::kNone;
   if (!wanted.data) return Reason::kOutOfMemory;
-  return device.Upload(wanted.data, host.data(), ByteSize(wanted)) ? Reason::kNone
-                                                                   : Reason::kRunFailed;
+  return device.Upload(wanted.data, source, ByteSize(wanted)) ? Reason::kNone : Reason::kRunFailed;
 }
 
 }  // namespace
 
-Reason StageInputs(Request& request, Context& context) {
+bool Narrow(void* to, const void* from, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) {
+    int64_t wide;
+    std::memcpy(&wide, static_cast<const char*>(from) + i * sizeof(wide), sizeof(wide));
+    const int32_t narrow = static_cast<int32_t>(wide);
+    if (narrow != wide) return false;
+    std::memcpy(static_cast<char*>(to) + i * sizeof(narrow), &narrow, sizeof(narrow));
+  }
+  return true;
+}
+
+void Widen(void* to, const void* from, int64_t count) {
+  for (int64_t i = count - 1; i >= 0; --i) {
+    int32_t narrow;
+    std::memcpy(&narrow, static_cast<const char*>(from) + i * sizeof(narrow), sizeof(narrow));
+    const int64_t wide = narrow;
+    std::memcpy(static_cast<char*>(to) + i * sizeof(wide), &wide, sizeof(wide));
+  }
+}
+
+size_t AlignedSize(const TftrtTensor& tensor) {
+  return RoundUp(std::max<size_t>(ByteSize(tensor), 1), Device::kAlignment);
+}
+
+Reason StageInputs(Request& request, Context& context, bool upload) {
   for (size_t i = 0; i < context.inputs.size(); ++i) {
     const Reason reason =
-        StageInput(request.inputs[i], context.inputs[i], context.host_inputs[i], request);
+        StageInput(request.inputs[i], context.inputs[i], context.host_inputs[i], upload, request);
     if (reason != Reason::kNone) return reason;
   }
   return Reason::kNone;
@@ -113,7 +123,7 @@ Reason FinishOutputs(const std::vector<Binding>& bindings, Request& request, Con
     const bool arrived = output.on_host
                              ? device.Synchronize()
                              : device.Download(host.data(), output.data, ByteSize(output));
-    if (output.dtype != bindings[i].dtype) WidenInPlace(host.data(), ElementCount(output));
+    if (output.dtype != bindings[i].dtype) Widen(host.data(), host.data(), ElementCount(output));
     if (!arrived || !device.Upload(context.results[i], host.data(), host.size())) {
       return Reason::kRunFailed;
     }

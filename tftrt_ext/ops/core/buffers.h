@@ -14,8 +14,16 @@
 
 namespace tftrt_ext {
 
-// Sets `context.inputs`.
-Reason StageInputs(Request& request, Context& context);
+// Between int64 and int32, in place or not. Narrowing fails for a value that does not fit.
+bool Narrow(void* to, const void* from, int64_t count);
+void Widen(void* to, const void* from, int64_t count);
+
+// The room that a tensor takes among others in one buffer. Never 0.
+size_t AlignedSize(const TftrtTensor& tensor);
+
+// Sets `context.inputs`. Without `upload`, those that pass through the host stay there, in
+// `context.host_inputs`.
+Reason StageInputs(Request& request, Context& context, bool upload);
 
 // Allocates the request's outputs in the shapes of `context.bound_outputs`, and sets their data.
 Reason StageOutputs(const std::vector<Binding>& bindings, Request& request, Context& context);

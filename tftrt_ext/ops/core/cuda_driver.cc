@@ -24,6 +24,8 @@ const Cuda* OpenDriver() {
   find(cuda.GraphExecDestroy, "cuGraphExecDestroy");
   find(cuda.GraphInstantiate, "cuGraphInstantiateWithFlags");
   find(cuda.GraphLaunch, "cuGraphLaunch");
+  find(cuda.MemFreeHost, "cuMemFreeHost");
+  find(cuda.MemHostAlloc, "cuMemHostAlloc");
   find(cuda.MemcpyDtoDAsync, "cuMemcpyDtoDAsync_v2");
   find(cuda.MemcpyDtoHAsync, "cuMemcpyDtoHAsync_v2");
   find(cuda.MemcpyHtoDAsync, "cuMemcpyHtoDAsync_v2");

@@ -25,6 +25,8 @@ struct Cuda {
   int (*GraphExecDestroy)(void* executable);
   int (*GraphInstantiate)(void** executable, void* graph, unsigned long long flags);
   int (*GraphLaunch)(void* executable, void* stream);
+  int (*MemFreeHost)(void* memory);
+  int (*MemHostAlloc)(void** memory, size_t size, unsigned flags);
   int (*MemcpyDtoDAsync)(void* to, const void* from, size_t size, void* stream);
   int (*MemcpyDtoHAsync)(void* to, const void* from, size_t size, void* stream);
   int (*MemcpyHtoDAsync)(void* to, const void* from, size_t size, void* stream);

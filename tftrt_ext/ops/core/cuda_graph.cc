@@ -4,27 +4,59 @@
 #include <map>
 #include <mutex>
 
+#include "tftrt_ext/ops/core/buffers.h"
 #include "tftrt_ext/ops/core/recipe.h"
 
 namespace tftrt_ext {
 namespace {
 
+constexpr int kRunsBeforeCapture = 3;
 constexpr size_t kMaxTensors = 32;
 constexpr size_t kMaxCopiedBytes = 32 << 20;
 constexpr int64_t kMaxScratchBytes = 1 << 30;
 
-size_t Room(const TftrtTensor& tensor) {
-  return RoundUp(std::max<size_t>(ByteSize(tensor), 1), Device::kAlignment);
-}
-
 size_t TotalRoom(const Context& context) {
   size_t total = 0;
-  for (const TftrtTensor& input : context.inputs) total += Room(input);
-  for (const TftrtTensor& output : context.outputs) total += Room(output);
+  for (const TftrtTensor& input : context.inputs) total += AlignedSize(input);
+  for (const TftrtTensor& output : context.outputs) total += AlignedSize(output);
   return total;
 }
 
 }  // namespace
+
+void* RecordGraph(const std::function<bool(void* stream)>& enqueue, std::string* error) {
+  std::unique_lock alone(DeviceWideWork(), std::try_to_lock);
+  if (!alone) return nullptr;
+  const Cuda& cuda = *Cuda::Get();
+  // On TensorFlow's own stream, other threads' kernels would be captured too.
+  void *stream = nullptr, *graph = nullptr, *executable = nullptr;
+  int status = cuda.StreamCreate(&stream, Cuda::kStreamNonBlocking);
+  if (status == 0) status = cuda.StreamBeginCapture(stream, Cuda::kCaptureModeThreadLocal);
+  if (status == 0) {
+    const bool queued = enqueue(stream);
+    status = cuda.StreamEndCapture(stream, &graph);
+    if (queued && status == 0) status = cuda.GraphInstantiate(&executable, graph, 0);
+  }
+  if (graph) cuda.GraphDestroy(graph);
+  if (stream) cuda.StreamDestroy(stream);
+  if (status != 0) executable = nullptr;
+  if (!executable) *error = Concat("CUDA status ", status, ". ", *error);
+  return executable;
+}
+
+bool Sightings::IsRepeated(const Shapes& shapes) {
+  uint64_t hash = 0;
+  for (const int64_t number : shapes) hash = (hash + number) * 0x9e3779b97f4a7c15;
+  auto sighting = std::find_if(sightings_.begin(), sightings_.end(),
+                               [&](const Sighting& seen) { return seen.hash == hash; });
+  if (sighting == sightings_.end()) {
+    sighting = sightings_.begin() + next_++ % sightings_.size();
+    *sighting = {hash, 0};
+  }
+  if (++sighting->count < kRunsBeforeCapture) return false;
+  sighting->count = 0;
+  return true;
+}
 
 // A device's graphs run one after another on its stream, so they share their scratch memory.
 struct CudaGraph::Scratch {
@@ -66,14 +98,18 @@ std::unique_ptr<CudaGraph> CudaGraph::Capture(Device& device, const Shapes& shap
   {
     // TensorRT finishes a change of shapes in the next enqueue, which cannot be captured.
     std::lock_guard lock(graph->scratch_->mutex);
-    if (!graph->CopyInputs(ran.inputs) ||
+    if (!graph->CopyInputs(ran) ||
         !context.Enqueue(context.outputs, graph->scratch_->memory, device.stream(), error)) {
       *error = "the trial run failed: " + *error;
       return nullptr;
     }
   }
   device.Synchronize();
-  return graph->Record(error) ? std::move(graph) : nullptr;
+  const auto enqueue = [&](void* stream) {
+    return context.Enqueue(context.outputs, graph->scratch_->memory, stream, error);
+  };
+  graph->executable_ = RecordGraph(enqueue, error);
+  return graph->executable_ ? std::move(graph) : nullptr;
 }
 
 bool CudaGraph::Bind(const Shapes& shapes, const Context& ran, std::string* error) {
@@ -88,7 +124,7 @@ bool CudaGraph::Bind(const Shapes& shapes, const Context& ran, std::string* erro
     TftrtTensor& input = context_->inputs[i];
     std::copy_n(ran.inputs[i].dims, input.rank, input.dims);
     input.data = next;
-    next += Room(input);
+    next += AlignedSize(input);
     if (input.on_host) {
       const char* values = static_cast<const char*>(ran.inputs[i].data);
       context_->host_inputs[i].assign(values, values + ByteSize(input));
@@ -98,29 +134,9 @@ bool CudaGraph::Bind(const Shapes& shapes, const Context& ran, std::string* erro
   if (!context_->Reshape(shapes, error)) return false;
   for (TftrtTensor& output : context_->outputs) {
     output.data = next;
-    next += Room(output);
+    next += AlignedSize(output);
   }
   return true;
-}
-
-bool CudaGraph::Record(std::string* error) {
-  std::unique_lock alone(DeviceWideWork(), std::try_to_lock);
-  if (!alone) return false;
-  const Cuda& cuda = *Cuda::Get();
-  // On TensorFlow's own stream, other threads' kernels would be captured too.
-  void *stream = nullptr, *graph = nullptr;
-  int status = cuda.StreamCreate(&stream, Cuda::kStreamNonBlocking);
-  if (status == 0) status = cuda.StreamBeginCapture(stream, Cuda::kCaptureModeThreadLocal);
-  if (status == 0) {
-    const bool queued = context_->Enqueue(context_->outputs, scratch_->memory, stream, error);
-    status = cuda.StreamEndCapture(stream, &graph);
-    if (queued && status == 0) status = cuda.GraphInstantiate(&executable_, graph, 0);
-  }
-  if (graph) cuda.GraphDestroy(graph);
-  if (stream) cuda.StreamDestroy(stream);
-  if (status != 0) executable_ = nullptr;
-  if (!executable_) *error = Concat("CUDA status ", status, ". ", *error);
-  return executable_ != nullptr;
 }
 
 CudaGraph::~CudaGraph() {
@@ -130,18 +146,20 @@ CudaGraph::~CudaGraph() {
   device_.Deallocate(buffers_);
 }
 
-bool CudaGraph::CopyInputs(const std::vector<TftrtTensor>& inputs) {
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    const TftrtTensor& own = context_->inputs[i];
-    if (!own.on_host && !device_.Copy(own.data, inputs[i].data, ByteSize(inputs[i]))) return false;
+bool CudaGraph::CopyInputs(const Context& staged) {
+  for (size_t i = 0; i < staged.inputs.size(); ++i) {
+    const TftrtTensor &own = context_->inputs[i], &input = staged.inputs[i];
+    if (own.on_host) continue;
+    const auto copy = input.data == staged.host_inputs[i].data() ? &Device::Upload : &Device::Copy;
+    if (!(device_.*copy)(own.data, input.data, ByteSize(input))) return false;
   }
   return true;
 }
 
-bool CudaGraph::Launch(const std::vector<TftrtTensor>& inputs,
-                       const std::vector<TftrtTensor>& outputs) {
+bool CudaGraph::Launch(const Context& staged) {
+  const std::vector<TftrtTensor>& outputs = staged.bound_outputs;
   std::lock_guard lock(scratch_->mutex);
-  if (!CopyInputs(inputs) || Cuda::Get()->GraphLaunch(executable_, device_.stream()) != 0) {
+  if (!CopyInputs(staged) || Cuda::Get()->GraphLaunch(executable_, device_.stream()) != 0) {
     return false;
   }
   for (size_t i = 0; i < outputs.size(); ++i) {

@@ -6,7 +6,9 @@
 #ifndef TFTRT_EXT_OPS_CORE_CUDA_GRAPH_H_
 #define TFTRT_EXT_OPS_CORE_CUDA_GRAPH_H_
 
+#include <array>
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -15,6 +17,25 @@
 #include "tftrt_ext/ops/core/device.h"
 
 namespace tftrt_ext {
+
+// An executable graph of what `enqueue` puts on the stream that it is given. Null with no error
+// means "try later".
+void* RecordGraph(const std::function<bool(void* stream)>& enqueue, std::string* error);
+
+// Remembers the latest shapes that have no graph.
+class Sightings {
+ public:
+  // Counts these, and says whether they have now come often enough to be worth one.
+  bool IsRepeated(const Shapes& shapes);
+
+ private:
+  struct Sighting {
+    uint64_t hash = 0;
+    int count = 0;
+  };
+  std::array<Sighting, 64> sightings_;
+  size_t next_ = 0;
+};
 
 class CudaGraph {
  public:
@@ -31,8 +52,9 @@ class CudaGraph {
   bool HasShapes(const Shapes& shapes) const { return context_->HasShapes(shapes); }
   const std::vector<TftrtTensor>& outputs() const { return context_->outputs; }
 
-  // Any thread may call this. The tensors may have fewer rows than the graph's own.
-  bool Launch(const std::vector<TftrtTensor>& inputs, const std::vector<TftrtTensor>& outputs);
+  // From the context's inputs to its bound outputs, which may have fewer rows than the graph's
+  // own. Any thread may call this.
+  bool Launch(const Context& staged);
 
   static inline std::atomic<int64_t> launches{0};
 
@@ -41,8 +63,7 @@ class CudaGraph {
 
   explicit CudaGraph(Device& device) : device_(device) {}
   bool Bind(const Shapes& shapes, const Context& ran, std::string* error);
-  bool CopyInputs(const std::vector<TftrtTensor>& inputs);
-  bool Record(std::string* error);
+  bool CopyInputs(const Context& staged);
 
   Device& device_;
   std::unique_ptr<Context> context_;

@@ -1,11 +1,16 @@
 #include "tftrt_ext/ops/core/device.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <map>
 
+#include "tftrt_ext/ops/core/support.h"
+
 namespace tftrt_ext {
 namespace {
+
+constexpr size_t kHostAlignment = 64;  // What TensorFlow's kernels need.
 
 bool HostCopy(void* to, const void* from, size_t size) {
   if (size) std::memcpy(to, from, size);
@@ -17,7 +22,11 @@ bool HostCopy(void* to, const void* from, size_t size) {
 Device& Device::Cpu() {
   static Device* const cpu = [] {
     Device* device = new Device;
-    device->allocator_ = {nullptr, [](void*, size_t size) { return std::malloc(size); },
+    device->allocator_ = {nullptr,
+                          [](void*, size_t size) {
+                            return std::aligned_alloc(kHostAlignment,
+                                                      RoundUp(size, kHostAlignment));
+                          },
                           [](void*, void* memory) { std::free(memory); }};
     return device;
   }();
@@ -81,6 +90,11 @@ void Device::Deallocate(void* memory, void* user) {
   const auto entry = unaligned_.extract(memory);
   lock.unlock();
   if (entry) allocator_.deallocate(allocator_.self, entry.mapped());
+}
+
+void* Device::AllocateQueued(size_t size) const {
+  if (size >= SIZE_MAX / 2) return nullptr;
+  return allocator_.allocate(allocator_.self, std::max<size_t>(size, 1));
 }
 
 bool Device::Copy(void* to, const void* from, size_t size) const {

@@ -49,6 +49,10 @@ class Device {
   void Deallocate(void* memory, void* user = nullptr);
   int64_t failed_allocations() const { return failed_allocations_; }
 
+  // Memory for the work on the stream alone, as a tensor's is. Neither waits for the GPU.
+  void* AllocateQueued(size_t size) const;
+  void DeallocateQueued(void* memory) const { allocator_.deallocate(allocator_.self, memory); }
+
   // These are ordered on the stream. The host's buffer is free again when they return.
   bool Copy(void* to, const void* from, size_t size) const;
   bool Zero(void* memory, size_t size) const;

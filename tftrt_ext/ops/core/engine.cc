@@ -7,8 +7,6 @@
 namespace tftrt_ext {
 namespace {
 
-constexpr int kRunsBeforeCapture = 3;
-
 bool IsBuildInProgress() { return !std::unique_lock(DeviceWideWork(), std::try_to_lock); }
 
 }  // namespace
@@ -19,7 +17,10 @@ Engine::Engine(std::shared_ptr<const LoadedPlan> plan, int32_t index)
       index_(index),
       recipe_(plan_->recipe),
       may_capture_(recipe_.device.is_gpu() && recipe_.backend->on_gpu &&
-                   !recipe_.backend->portable_plans && EnvFlag("TFTRT_EXT_CUDA_GRAPHS", true)) {}
+                   !recipe_.backend->portable_plans && EnvFlag("TFTRT_EXT_CUDA_GRAPHS", true)),
+      suits_lanes_(recipe_.device.is_gpu() && recipe_.backend->on_gpu &&
+                   std::none_of(plan_->outputs.begin(), plan_->outputs.end(),
+                                [](const TftrtTensor& output) { return output.on_host; })) {}
 
 std::shared_ptr<Engine> Engine::Create(std::shared_ptr<const LoadedPlan> plan, int32_t index,
                                        std::string* error) {
@@ -34,6 +35,7 @@ Engine::~Engine() {
   Device::Scope scope(recipe_.device);
   recipe_.device.Synchronize();
   graphs_ = {};
+  trips_ = {};
   pool_.clear();
 }
 
@@ -68,6 +70,10 @@ Reason Engine::Run(const Shapes& shapes, Request& request) {
     return Reason::kBundleChanged;
   }
   Device::Scope scope(recipe_.device);
+  if (request.is_round_trip && suits_lanes_ && Trip::Suits(recipe_.segment, request) &&
+      RunOnLane(shapes, request)) {
+    return Reason::kNone;
+  }
   std::unique_ptr<Context> context = TakeContext(shapes, &request.error);
   if (!context) return Reason::kOutOfMemory;
   const Reason reason = RunOn(*context, shapes, request);
@@ -76,11 +82,37 @@ Reason Engine::Run(const Shapes& shapes, Request& request) {
   return reason;
 }
 
+bool Engine::RunOnLane(const Shapes& shapes, Request& request) {
+  Lane lane(recipe_.device);
+  if (!lane.stream()) return false;
+  auto& [recorded, open, sightings] = trips_[lane.number()];
+  for (const std::unique_ptr<Trip>& trip : recorded) {
+    if (trip->HasShapes(shapes)) return trip->Run(request, lane);
+  }
+  std::string error;
+  if (!open) {
+    std::unique_ptr<Context> context = NewContext(&error);
+    // A new context may have work on the device's stream.
+    if (!context || !recipe_.device.Synchronize()) return false;
+    open = std::make_unique<Trip>(recipe_.segment, std::move(context));
+  }
+  if (!open->Bind(shapes, request, lane) || !open->Run(request, lane)) return false;
+  if (may_capture_ && recorded.size() < kMaxGraphs && sightings.IsRepeated(shapes)) {
+    if (open->Record(&error)) {
+      recorded.push_back(std::move(open));
+    } else if (!error.empty()) {
+      open.reset();  // A capture that failed may have left its context in any state.
+      GiveUpGraphs(error);
+    }
+  }
+  return true;
+}
+
 Reason Engine::RunOn(Context& context, const Shapes& shapes, Request& request) {
   const std::vector<Binding>& bindings = recipe_.segment.outputs;
   const bool padded = recipe_.segment.options.pads_batch && request.inputs[0].dims[0] != shapes[0];
   CudaGraph* graph = FindGraph(shapes);
-  Reason reason = StageInputs(request, context);
+  Reason reason = StageInputs(request, context, /*upload=*/!graph);
   // A graph's own buffers have the room, and hold rows of earlier requests beyond this one's.
   if (reason == Reason::kNone && padded && !graph) reason = PadInputs(shapes[0], request, context);
   if (reason != Reason::kNone) return reason;
@@ -91,7 +123,7 @@ Reason Engine::RunOn(Context& context, const Shapes& shapes, Request& request) {
   if (reason != Reason::kNone) return reason;
 
   if (graph) {
-    if (!graph->Launch(context.inputs, context.bound_outputs)) return Reason::kRunFailed;
+    if (!graph->Launch(context)) return Reason::kRunFailed;
   } else {
     reason = Enqueue(context, padded, request);
     if (reason != Reason::kNone) return reason;
@@ -124,19 +156,8 @@ CudaGraph* Engine::FindGraph(const Shapes& shapes) const {
 void Engine::CaptureIfRepeated(const Shapes& shapes, const Context& ran) {
   if (!CudaGraph::Suits(ran)) return;
   std::unique_lock lock(capture_mutex_, std::try_to_lock);
-  if (!lock || !may_capture_ || FindGraph(shapes)) return;
-
-  uint64_t hash = 0;
-  for (const int64_t number : shapes) hash = (hash + number) * 0x9e3779b97f4a7c15;
-  auto sighting = std::find_if(sightings_.begin(), sightings_.end(),
-                               [&](const Sighting& seen) { return seen.hash == hash; });
-  if (sighting == sightings_.end()) {
-    sighting = sightings_.begin() + next_sighting_++ % sightings_.size();
-    *sighting = {hash, 0};
-  }
-  if (++sighting->count < kRunsBeforeCapture) return;
-  sighting->count = 0;
-  if (IsBuildInProgress()) return;
+  if (!lock || !may_capture_ || graph_count_ == kMaxGraphs || FindGraph(shapes)) return;
+  if (!sightings_.IsRepeated(shapes) || IsBuildInProgress()) return;
 
   std::string error;
   std::unique_ptr<CudaGraph> graph;
@@ -145,11 +166,15 @@ void Engine::CaptureIfRepeated(const Shapes& shapes, const Context& ran) {
   }
   if (graph) {
     graphs_[graph_count_] = std::move(graph);
-    may_capture_ = ++graph_count_ < kMaxGraphs;
+    ++graph_count_;
   } else if (!error.empty()) {
-    may_capture_ = false;
-    Warn(Concat("an engine of ", recipe_.segment.name, " runs without CUDA graphs: ", error));
+    GiveUpGraphs(error);
   }
+}
+
+void Engine::GiveUpGraphs(const std::string& error) {
+  may_capture_ = false;
+  Warn(Concat("an engine of ", recipe_.segment.name, " runs without CUDA graphs: ", error));
 }
 
 }  // namespace tftrt_ext

@@ -15,6 +15,7 @@
 #include "tftrt_ext/ops/core/cuda_graph.h"
 #include "tftrt_ext/ops/core/recipe.h"
 #include "tftrt_ext/ops/core/request.h"
+#include "tftrt_ext/ops/core/trip.h"
 
 namespace tftrt_ext {
 
@@ -40,10 +41,12 @@ class Engine {
 
   std::unique_ptr<Context> NewContext(std::string* error) const;
   std::unique_ptr<Context> TakeContext(const Shapes& shapes, std::string* error);
+  bool RunOnLane(const Shapes& shapes, Request& request);
   Reason RunOn(Context& context, const Shapes& shapes, Request& request);
   Reason Enqueue(Context& context, bool padded, Request& request) const;
   CudaGraph* FindGraph(const Shapes& shapes) const;
   void CaptureIfRepeated(const Shapes& shapes, const Context& ran);
+  void GiveUpGraphs(const std::string& error);
 
   const std::shared_ptr<const LoadedPlan> plan_;
   const int32_t index_;
@@ -57,12 +60,16 @@ class Engine {
   std::atomic<size_t> graph_count_{0};
   std::atomic<bool> may_capture_;
   std::mutex capture_mutex_;
-  struct Sighting {
-    uint64_t hash = 0;
-    int count = 0;
+  Sightings sightings_;
+
+  // What the engine keeps for one lane. Only the lane's holder touches it.
+  struct Trips {
+    std::vector<std::unique_ptr<Trip>> recorded;
+    std::unique_ptr<Trip> open;  // For all other shapes.
+    Sightings sightings;
   };
-  std::array<Sighting, 64> sightings_;  // The latest shapes that have no graph.
-  size_t next_sighting_ = 0;
+  std::array<Trips, Lane::kCount> trips_;
+  const bool suits_lanes_;
 };
 
 }  // namespace tftrt_ext

@@ -66,22 +66,30 @@ void Node::Preload(Device& device) {
 }
 
 Node::Outcome Node::Run(Request& request) {
-  return IsIntercepted(segment_.key) ? Intercept(request) : Serve(request, /*may_pass_on=*/true);
+  if (IsIntercepted(segment_.key)) return Intercept(request);
+  auto [node, successor, engines] = FindServer(request.device);
+  const Reason reason = node->RunEngine(request, std::move(engines));
+  if (reason != Reason::kNone) return node->FallBack(request, reason);
+  node->counters_.engine_runs.fetch_add(1, std::memory_order_relaxed);
+  return Outcome::kAnswered;
 }
 
-Node::Outcome Node::Serve(Request& request, bool may_pass_on) {
+Counters* Node::TryRun(Request& request) {
+  auto [node, successor, engines] = FindServer(request.device);
+  // Hooks must see each request once.
+  if (IsIntercepted(segment_.key) || node->segment_.live_requests > 0) return nullptr;
+  return node->RunEngine(request, std::move(engines)) == Reason::kNone ? &node->counters_ : nullptr;
+}
+
+Node::Server Node::FindServer(const Device* device, bool may_pass_on) {
   // Both are read at once, so that a redirect cannot leave this request to build its engine anew.
   std::shared_lock lock(mutex_);
   const std::shared_ptr<Node> successor = may_pass_on ? successor_ : nullptr;
-  const auto found = engines_.find(request.device);
+  const auto found = engines_.find(device);
   std::shared_ptr<const Engines> engines = found == engines_.end() ? nullptr : found->second;
   lock.unlock();
-  if (successor) return successor->Serve(request, /*may_pass_on=*/false);
-
-  const Reason reason = RunEngine(request, std::move(engines));
-  if (reason != Reason::kNone) return FallBack(request, reason);
-  counters_.engine_runs.fetch_add(1, std::memory_order_relaxed);
-  return Outcome::kAnswered;
+  if (!successor) return {this, nullptr, std::move(engines)};
+  return {successor.get(), successor, successor->FindServer(device, false).engines};
 }
 
 Node::Outcome Node::FallBack(Request& request, Reason reason) {

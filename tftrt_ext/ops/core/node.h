@@ -34,6 +34,9 @@ class Node {
 
   void Preload(Device& device);
   Outcome Run(Request& request);
+  // For a caller that turns to the op if no engine answers, so that the op counts and explains it.
+  // Otherwise it gives the counters to which the caller must add the run.
+  Counters* TryRun(Request& request);
 
   // From now on the other node's engines answer for this one.
   bool Redirect(std::shared_ptr<Node> other, std::string* error);
@@ -50,7 +53,13 @@ class Node {
 
   // Keeps the present engines if the choice is the same as before.
   std::shared_ptr<const Engines> ChooseBackend(Device& device);
-  Outcome Serve(Request& request, bool may_pass_on);
+  // The node that answers for this one, and its engines on that device if it has chosen any.
+  struct Server {
+    Node* node;
+    std::shared_ptr<Node> successor;  // Keeps `node`.
+    std::shared_ptr<const Engines> engines;
+  };
+  Server FindServer(const Device* device, bool may_pass_on = true);
   Reason RunEngine(Request& request, std::shared_ptr<const Engines> engines);
   Reason RunEngine(const Shapes& shapes, Request& request, std::shared_ptr<const Engines> engines);
   Outcome FallBack(Request& request, Reason reason);

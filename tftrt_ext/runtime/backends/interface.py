@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import _thread
 import ctypes
+import functools
 import itertools
-import math
 import threading
 from collections.abc import Callable, Sequence
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int32, c_int64, c_size_t, c_void_p
@@ -17,21 +17,18 @@ import onnx_ir as ir
 _Write = CFUNCTYPE(None, c_void_p, c_void_p, c_size_t)
 
 
+_Memory = ctypes.c_char * (1 << 47)
+"""All that follows an address. An array takes of it what its shape needs."""
+
+
 def view(address: int | None, size: int) -> np.ndarray:
     """Memory that C++ owns, as bytes. Unlike `ctypes.string_at`, it may pass 2 GB."""
-    if not size:
-        return np.empty(0, np.uint8)
-    return np.asarray(_Memory(address, size))
+    return np.ndarray(size, np.uint8, _Memory.from_address(address) if address else None)
 
 
-class _Memory:
-    def __init__(self, address: int | None, size: int) -> None:
-        self.__array_interface__ = {
-            "data": (address, False),
-            "shape": (size,),
-            "typestr": "|u1",
-            "version": 3,
-        }
+@functools.cache
+def _numpy_dtype(onnx_type: int) -> np.dtype:
+    return ir.DataType(onnx_type).numpy()
 
 
 class Sink(ctypes.Structure):
@@ -80,18 +77,19 @@ class Tensor(ctypes.Structure):
 
     @property
     def numpy_dtype(self) -> np.dtype:
-        return ir.DataType(self.dtype).numpy()
+        return _numpy_dtype(self.dtype)
 
     def set_shape(self, shape: Sequence[int]) -> None:
         if len(shape) != self.rank:
             raise BackendError(f"{self.name} has rank {len(shape)}, not the declared {self.rank}")
+        dims = self.dims
         for axis in range(self.rank):
-            self.dims[axis] = shape[axis]
+            dims[axis] = shape[axis]
 
     def array(self) -> np.ndarray:
         """A view, of a tensor that is on the host."""
-        shape, dtype = self.shape, self.numpy_dtype
-        return view(self.data, math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+        memory = _Memory.from_address(address) if (address := self.data) else None
+        return np.ndarray(self.dims[: self.rank], _numpy_dtype(self.dtype), memory)
 
 
 class Range(ctypes.Structure):
@@ -141,7 +139,7 @@ class Spec(ctypes.Structure):
 
 
 def items(pointer: Any, count: int) -> list[Any]:
-    return [pointer[index] for index in range(count)]
+    return pointer[:count]
 
 
 class BackendError(Exception):

@@ -1,0 +1,5 @@
+"""`tftrt_ext.load`: a SavedModel that is called with as little around its engines as can be."""
+
+from tftrt_ext.inference.model import Model, load
+
+__all__ = ["Model", "load"]

@@ -1,0 +1,189 @@
+"""A loaded model and its signatures."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import gc
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tftrt_ext.core.graph import TensorSpec
+from tftrt_ext.errors import InputError, StateError
+from tftrt_ext.inference.inputs import Input
+from tftrt_ext.inference.routes import Direct, Outputs, ThroughTensorFlow
+from tftrt_ext.runtime.program import Place
+from tftrt_ext.savedmodel import locate, op_names, signatures, source
+from tftrt_ext.savedmodel.tf_internals import MetaGraphDef
+from tftrt_ext.savedmodel.wiring import wiring_of
+
+Route = Callable[[list[Any]], Outputs]
+
+
+def load(
+    path: str | os.PathLike[str],
+    tags: str | Iterable[str] | None = None,
+    *,
+    as_tensors: bool = False,
+) -> Model:
+    """Opens a SavedModel, converted or not, for inference.
+
+    Its signatures give NumPy arrays, or with `as_tensors` TensorFlow's tensors, on the device.
+    """
+    folder = Path(os.fsdecode(path)).absolute()
+    proto = locate.read_proto(folder)
+    graph = proto.meta_graphs[signatures.choose_meta_graph(proto, tags, folder)]
+    keys = signatures.choose(graph, None, folder)
+    source.check_ops(graph, folder)
+    place = Place()
+    routes: dict[str, Route] = dict(_direct_routes(graph, keys, folder, place, as_tensors))
+    if others := [key for key in keys if key not in routes]:
+        loaded = tf.saved_model.load(str(folder), list(graph.meta_info_def.tags))
+        for key in others:
+            names = list(signatures.inputs(graph, key))
+            function = functools.partial(_call_by_name, loaded, key, names)
+            routes[key] = ThroughTensorFlow(function, place, as_tensors=as_tensors)
+    return Model({key: Signature(graph, key, routes[key], place) for key in keys})
+
+
+def _direct_routes(
+    graph: MetaGraphDef, keys: Sequence[str], folder: Path, place: Place, as_tensors: bool
+) -> Iterable[tuple[str, Direct]]:
+    bundles = [a.filename for a in graph.asset_file_def if op_names.is_bundle(a.filename)]
+
+    def bundle_of(segment: str) -> Path:
+        name = op_names.bundle_name(segment)
+        return folder / "assets" / next((n for n in bundles if n.startswith(name)), name)
+
+    for key in keys if bundles else ():
+        if wiring := wiring_of(graph, key):
+            paths = [bundle_of(step.key) for step in wiring.steps]
+            yield key, Direct(wiring, paths, place, as_tensors=as_tensors)
+
+
+def _call_by_name(loaded: Any, key: str, names: list[str], inputs: list[tf.Tensor]) -> Outputs:
+    return loaded.signatures[key](**dict(zip(names, inputs, strict=True)))
+
+
+class Signature:
+    """Any thread may call it. It stays usable without its model, until that is closed."""
+
+    def __init__(self, graph: MetaGraphDef, key: str, route: Route, place: Place) -> None:
+        self.key = key
+        self.inputs: Mapping[str, TensorSpec] = MappingProxyType(signatures.inputs(graph, key))
+        self.is_direct = isinstance(route, Direct)
+        """Whether its requests go straight to the engines."""
+        self._route: Route | None = route
+        self._inputs = [Input(name, spec, place) for name, spec in self.inputs.items()]
+        self._names = set(self.inputs)
+        stored = graph.signature_def[key].defaults
+        self._defaults = {name: tf.make_ndarray(stored[name]) for name in stored}
+
+    def __call__(self, /, *args: Any, **inputs: Any) -> Outputs:
+        """Inputs are given by name, or by position in the order of their sorted names."""
+        route = self._route  # This reference keeps the engines, whatever other threads close.
+        if route is None:
+            raise StateError("The model has been closed. Load it again.")
+        if args or inputs.keys() != self._names:
+            inputs = self._by_name(args, inputs)
+        return route([each.checked(inputs[each.name]) for each in self._inputs])
+
+    def predict(self, inputs: Any, batch_size: int = 32) -> Any:
+        """As Keras's: runs the rows in batches. A single output comes back as it is, not in a dict.
+
+        `inputs` is an array, a dict of them, or for several inputs a list.
+        """
+        if not isinstance(batch_size, int | np.integer) or batch_size < 1:
+            raise InputError(f"batch_size is {batch_size!r}. Give a whole number of 1 or more.")
+        if isinstance(inputs, Mapping):
+            named = dict(inputs)
+        else:
+            is_several = len(self._inputs) > 1 and isinstance(inputs, list | tuple)
+            named = self._positional(inputs if is_several else (inputs,), {})
+        self._by_name((), named)
+        counts = {name: len(value) if np.ndim(value) else None for name, value in named.items()}
+        if len(rows := {count for count in counts.values() if count is not None}) != 1:
+            raise InputError(f"predict needs inputs with one number of rows, but got {counts}.")
+        answers = [
+            self(
+                **{k: v if counts[k] is None else v[at : at + batch_size] for k, v in named.items()}
+            )
+            for at in range(0, max(rows.pop(), 1), batch_size)
+        ]
+        joined = {name: _joined(name, [part[name] for part in answers]) for name in answers[0]}
+        return joined if len(joined) > 1 else joined.popitem()[1]
+
+    def _positional(self, args: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
+        names = list(self.inputs)
+        if len(args) > len(names):
+            raise InputError(f"Got {len(args)} inputs, but signature {self.key!r} takes {names}.")
+        if twice := [name for name in names[: len(args)] if name in named]:
+            raise InputError(f"Got {twice} by position and by name. By position, it takes {names}.")
+        return dict(zip(names, args, strict=False)) | named
+
+    def _by_name(self, args: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
+        given = self._defaults | self._positional(args, named)
+        missing = [name for name in self.inputs if name not in given]
+        problems = [f"lacks {missing}"] if missing else []
+        for name in (name for name in given if name not in self._names):
+            close = difflib.get_close_matches(str(name), missing, n=1)
+            problems.append(
+                f"has the unknown input {name!r}" + "".join(f" (for {c!r}?)" for c in close)
+            )
+        if problems:
+            raise InputError(
+                f"The call {' and '.join(problems)}. Signature {self.key!r} takes "
+                f"{list(self.inputs)}."
+            )
+        return given
+
+
+def _joined(name: str, parts: list[Any]) -> Any:
+    shapes = {tuple(part.shape[1:]) if len(part.shape) else None for part in parts}
+    if None in shapes or len(shapes) > 1:
+        raise InputError(
+            f"Output {name!r} does not have rows of one shape, so predict cannot join its batches. "
+            "Call the model instead."
+        )
+    return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else tf.concat(parts, 0)
+
+
+class Model:
+    """Calling it calls `serving_default`, or its only signature."""
+
+    def __init__(self, found: dict[str, Signature]) -> None:
+        self.signatures: Mapping[str, Signature] = MappingProxyType(found)
+        self._main = next(iter(found.values())) if len(found) == 1 else found.get("serving_default")
+
+    def __call__(self, /, *args: Any, **inputs: Any) -> Outputs:
+        return (self._main or self._require_main())(*args, **inputs)
+
+    def predict(self, inputs: Any, batch_size: int = 32) -> Any:
+        return self._require_main().predict(inputs, batch_size)
+
+    def close(self) -> None:
+        """Calls that are under way finish, and the last of them frees the model's memory."""
+        for signature in self.signatures.values():
+            signature._route = None
+        if not all(signature.is_direct for signature in self.signatures.values()):
+            gc.collect()  # What TensorFlow loads is full of cycles.
+
+    def __enter__(self) -> Model:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _require_main(self) -> Signature:
+        if self._main is None:
+            raise InputError(
+                "The model has no signature 'serving_default'. Call model.signatures[key] with one "
+                f"of {list(self.signatures)}."
+            )
+        return self._main

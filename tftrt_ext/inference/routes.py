@@ -1,0 +1,72 @@
+"""The two ways in which checked inputs get their answer."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tftrt_ext.runtime.program import Place, Program
+from tftrt_ext.savedmodel.tf_internals import load_last_function
+from tftrt_ext.savedmodel.wiring import Wiring
+
+Outputs = dict[str, Any]
+
+
+class ThroughTensorFlow:
+    def __init__(
+        self, function: Callable[[list[tf.Tensor]], Outputs], place: Place, *, as_tensors: bool
+    ) -> None:
+        self._function, self._device, self._as_tensors = function, place.name, as_tensors
+
+    def __call__(self, inputs: Sequence[Any]) -> Outputs:
+        with tf.device(self._device):
+            outputs = self._function([_tensor(value) for value in inputs])
+        return outputs if self._as_tensors else {k: _array(v) for k, v in outputs.items()}
+
+
+class Direct:
+    """TensorFlow sees only the requests that no engine answers, and is set up at the first."""
+
+    def __init__(
+        self, wiring: Wiring, bundles: Sequence[Path], place: Place, *, as_tensors: bool
+    ) -> None:
+        self._program = Program(place, as_tensors=as_tensors)
+        for step, bundle in zip(wiring.steps, bundles, strict=True):
+            self._program.add_step(step.key, bundle, step.inputs, step.output_count)
+        for name, (value, dtype) in wiring.results.items():
+            self._program.add_result(name, value, np.dtype(tf.as_dtype(dtype).as_numpy_dtype))
+        self._constants = list(wiring.constants)
+        self._missed = ThroughTensorFlow(_LazyFunction(wiring), place, as_tensors=as_tensors)
+
+    def __call__(self, inputs: list[Any]) -> Outputs:
+        return self._program.run(inputs + self._constants) or self._missed(inputs)
+
+
+class _LazyFunction:
+    def __init__(self, wiring: Wiring) -> None:
+        self._wiring = wiring
+        self._lock = threading.Lock()
+        self._function: Callable[[list[tf.Tensor]], Sequence[tf.Tensor]] | None = None
+
+    def __call__(self, inputs: list[tf.Tensor]) -> Outputs:
+        with self._lock:
+            self._function = self._function or load_last_function(self._wiring.functions)
+        return dict(zip(self._wiring.results, self._function(inputs), strict=True))
+
+
+def _tensor(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    return tf.constant(value, tf.string if value.dtype == object else None)
+
+
+def _array(value: Any) -> Any:
+    """A TF1 signature may give a sparse tensor, which stays one."""
+    if not isinstance(value, tf.Tensor):
+        return value
+    return np.asarray(value.numpy(), object if value.dtype == tf.string else None)
