@@ -142,6 +142,7 @@ setup(
     install_requires=[
         f"{tensorflow_distribution()}=={TF['version']}.*",
         "jinja2",
+        "ml-dtypes",
         "numpy",
         "onnx>=1.18",
         "onnx-ir>=1.2",

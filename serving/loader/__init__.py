@@ -35,7 +35,7 @@ def compiled():
         ]
         compiler = shlex.split(os.environ.get("CXX", "c++"))
         command = [*compiler, "-O1", "-DNDEBUG", *flags, SOURCE, *libraries]
-        subprocess.run([*command, "-ldl", "-o", partial], check=True)
+        subprocess.run([*command, "-ldl", "-pthread", "-o", partial], check=True)
         partial.replace(program)
     return program
 

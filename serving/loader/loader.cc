@@ -6,9 +6,10 @@
 // A request is a folder that holds in/NAME, a serialized TensorProto, for each input.
 //
 //   run FOLDER        runs the request, and writes out/NAME for each output
-//   add FOLDER        keeps the request, on the GPU if there is one, for the next two commands
+//   add FOLDER        keeps the request, on the GPU if there is one, for the next three commands
 //   waited N          the milliseconds of each of N calls, whose outputs come to the host
 //   queued N          the milliseconds of N calls together; set TF_SYNC_ON_FINISH=0 to queue them
+//   threads T N       the milliseconds of T threads that each make N calls, as `waited` does
 //   direct 1|0        whether `run` and `waited` stay on this thread, and copy the outputs off the
 //                     GPU themselves; at 0, the default, the session's threads do both
 //   metrics           the op's monitoring metrics, as name,label,...=value
@@ -22,6 +23,7 @@
 #include <memory>
 #include <sstream>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "tensorflow/core/common_runtime/device_mgr.h"
@@ -172,6 +174,22 @@ class Model {
     return absl::OkStatus();
   }
 
+  absl::Status TimeThreads(int count, int calls, std::ostream& out) {
+    std::vector<absl::Status> statuses(count);
+    std::vector<std::thread> threads;
+    const auto start = Clock::now();
+    for (absl::Status& status : statuses) {
+      threads.emplace_back([&] {
+        std::ostringstream ignored;
+        status = Time(/*queued=*/false, calls, ignored);
+      });
+    }
+    for (std::thread& thread : threads) thread.join();
+    out << ' ' << MillisecondsSince(start);
+    for (const absl::Status& status : statuses) TF_RETURN_IF_ERROR(status);
+    return absl::OkStatus();
+  }
+
  private:
   tf::Session& session() { return *bundle_.GetSession(); }
 
@@ -255,6 +273,11 @@ absl::Status Obey(Model& model, const std::string& line, std::ostream& out) {
   if (command == "add") return model.Add(argument);
   if (command == "waited" || command == "queued") {
     return model.Time(command == "queued", std::max(1, std::atoi(argument.c_str())), out);
+  }
+  if (command == "threads") {
+    int count = 1, calls = 1;
+    std::istringstream(argument) >> count >> calls;
+    return model.TimeThreads(std::max(1, count), std::max(1, calls), out);
   }
   if (command == "direct") {
     model.SetDirect(argument == "1");

@@ -76,7 +76,9 @@ def test_a_trace_that_does_other_work_is_left_alone(tmp_path):
 
     module, spec, x = Module(), tf.TensorSpec([None, 8]), nets.normal(2, 8)
     module.held = module.kernel
-    expected = [module.__call__.get_concrete_function(spec, swap)(x, swap) for swap in (False, True)]
+    expected = [
+        module.__call__.get_concrete_function(spec, swap)(x, swap) for swap in (False, True)
+    ]
     serve = tf.function(lambda x: nets.dense(x, module.kernel) - x).get_concrete_function(spec)
     tf.saved_model.save(module, tmp_path / "source", serve)
     loaded = tf.saved_model.load(support.convert(tmp_path / "source", [x]))

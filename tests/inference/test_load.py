@@ -1,5 +1,6 @@
 """`tftrt_ext.load` gives what TensorFlow's signatures give, and counts as they do."""
 
+import functools
 import gc
 import shutil
 import threading
@@ -18,6 +19,7 @@ from tests.serving import stored
 from tftrt_ext import InputError, StateError
 
 SPECS = tf.TensorSpec([None, 8], name="x"), tf.TensorSpec([None], tf.int64, "ids")
+EVERYWHERE = pytest.mark.parametrize("where", ["any", pytest.param("gpu", marks=pytest.mark.gpu)])
 
 
 def request(count, seed=0):
@@ -149,22 +151,26 @@ def test_a_bad_input_is_named(model, change, message):
         model(**{k: v for k, v in (request(2) | change).items() if v is not None})
 
 
-def test_nodes_in_a_row_count_once_when_a_later_one_misses(tmp_path):
-    def serve(x, ids):
-        count = tf.cast(tf.reduce_max(ids) // 25 + 1, tf.int32)  # A value that decides a shape.
-        return {"y": tf.tanh(tf.tile(x * tf.cast(count, tf.float32), [count, 1]) + 1)}
+@EVERYWHERE
+def test_nodes_in_a_row_count_once_when_a_later_one_misses(tmp_path, where):
+    def converted(seed, largest):
+        source = nets.save_dense(tmp_path / str(seed), seed)
+        data = [nets.normal(1, 8), nets.normal(largest, 8)]
+        return tf.saved_model.load(support.convert(source, data, allow_build_at_runtime=False))
 
-    source = support.save_function(tmp_path / "source", serve, *SPECS)
-    converted = support.convert(source, [request(2)], allow_build_at_runtime=False)
-    model, loaded = tftrt_ext.load(converted), tf.saved_model.load(converted)
+    parts = [converted(1, 8), converted(2, 4)]
+    first, second = (part.signatures["serving_default"] for part in parts)
+    folder = support.save_function(
+        tmp_path / "both", lambda x: second(x=first(x=x)["y"]), nets.ROWS, parts=parts
+    )
+    model, loaded = tftrt_ext.load(folder), tf.saved_model.load(folder)
     assert model.signatures["serving_default"].is_direct
-    assert len(support.segments_of(converted)) == 2
-    for batch in request(2), request(2) | {"x": nets.normal(3, 8)}, request(2) | {"ids": [1]}:
+    for count, runs in (2, 2), (6, 1), (9, 0):
         with support.counting() as expected:
-            wanted = support.call(loaded, batch)
+            wanted = support.call(loaded, x := nets.normal(count, 8))
         with support.counting() as counts:
-            support.assert_close(model(**batch), wanted)
-        assert counts == expected
+            support.assert_close(model(x), wanted)
+        assert counts == expected and counts.engine_runs == runs
 
 
 @pytest.mark.parametrize(
@@ -189,6 +195,39 @@ def test_kinds_of_model_converted_or_not(tmp_path, kind, is_direct):
                 answer = signature(**batch) if isinstance(batch, dict) else signature(batch)
                 support.assert_close(answer, support.call(reference, batch, key))
     counts.assert_on_engines()
+
+
+@EVERYWHERE
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_an_assert_on_an_input_is_checked_on_the_host(tmp_path, dtype, where):
+    table = nets.weight(50, 8)
+
+    def serve(ids):
+        tf.debugging.assert_less(ids, tf.constant(40, dtype), "no such word")
+        return {"y": nets.dense(tf.gather(table, ids), table[:8])}
+
+    spec = tf.TensorSpec([None], dtype, "ids")
+    source = support.save_function(tmp_path / "source", serve, spec, table=table)
+    good, bad = np.array([3, 39], dtype), np.array([3, 40], dtype)
+    expected, converted = support.call(source, good), support.convert(source, [good])
+    for folder in converted, support.convert(converted, [good]):
+        model, loaded = tftrt_ext.load(folder), tf.saved_model.load(folder)
+        assert model.signatures["serving_default"].is_direct
+        nodes = loaded.signatures["serving_default"].graph.get_operations()
+        assert {op.type for op in nodes if "CPU" in op.device} >= (
+            {"Less", "All", "Assert"} if dtype == "int32" else set()
+        )
+        for call in model, functools.partial(support.call, loaded):
+            with support.counting() as counts:
+                support.assert_close(call(good), expected)
+            counts.assert_on_engines(1)
+            with pytest.raises(tf.errors.InvalidArgumentError, match="no such word"):
+                call(bad)
+
+
+def test_loading_does_not_import_the_converter():
+    script = "import sys, tftrt_ext; tftrt_ext.load; assert 'onnx_ir' not in sys.modules"
+    support.run_python("-c", script)
 
 
 def test_a_model_of_the_first_release():

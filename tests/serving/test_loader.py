@@ -32,6 +32,9 @@ def test_with_no_tensorrt_the_original_ops_answer(tmp_path, name):
             support.assert_close(loader.run({key: batch}), support.call(original, batch))
         assert "libpython" not in Path(f"/proc/{loader.process.pid}/maps").read_text()
         metrics = loader.metrics()
+        loader.add({key: batch})
+        assert float(*loader.ask("threads 4 5")) > 0
+        assert loader.metrics()["fallback_runs"] == metrics["fallback_runs"] + 20
     assert (metrics["fallback_runs"], metrics["engine_runs"]) == (len(usage.batches), 0)
 
 

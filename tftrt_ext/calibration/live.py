@@ -84,8 +84,8 @@ def _settings(segment: Segment) -> Settings:
     return Settings(**vars(segment.records.live))
 
 
-def install() -> None:
-    runtime.on_live_request(lambda key, *rest: _nodes.setdefault(key, _Node()).request(key, *rest))
+def on_request(key: str, path: str, inputs: list[np.ndarray]) -> None:
+    _nodes.setdefault(key, _Node()).request(key, path, inputs)
 
 
 def save_live_calibration(model: str | os.PathLike[str], destination: cache.File) -> None:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx_ir as ir
 
 from tftrt_ext.core.conditions import Conditions
 from tftrt_ext.core.graph import Shape
 from tftrt_ext.core.profiles import Profile, Shapes
 from tftrt_ext.core.records import Records
+
+if TYPE_CHECKING:  # It takes seconds to import, which serving a model need not spend.
+    import onnx_ir as ir
 
 PRECISIONS = ("FP32", "FP16", "BF16", "INT8", "FP8")
 

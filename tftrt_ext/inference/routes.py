@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tftrt_ext.runtime.program import Place, Program
+from tftrt_ext.savedmodel import guards
 from tftrt_ext.savedmodel.tf_internals import load_last_function
 from tftrt_ext.savedmodel.wiring import Wiring
 
@@ -40,10 +41,12 @@ class Direct:
             self._program.add_step(step.key, bundle, step.inputs, step.output_count)
         for name, (value, dtype) in wiring.results.items():
             self._program.add_result(name, value, np.dtype(tf.as_dtype(dtype).as_numpy_dtype))
-        self._constants = list(wiring.constants)
+        self._guards, self._constants = wiring.guards, list(wiring.constants)
         self._missed = ThroughTensorFlow(_LazyFunction(wiring), place, as_tensors=as_tensors)
 
     def __call__(self, inputs: list[Any]) -> Outputs:
+        if self._guards and not guards.hold(self._guards, inputs):
+            return self._missed(inputs)
         return self._program.run(inputs + self._constants) or self._missed(inputs)
 
 

@@ -8,17 +8,19 @@ import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from tftrt_ext.bundle import Bundle
 from tftrt_ext.core.segments import Plan, Segment
 from tftrt_ext.errors import InputError, StateError
 from tftrt_ext.runtime import status
 from tftrt_ext.runtime.backends.interface import Received
 from tftrt_ext.runtime.host import BACKENDS
 from tftrt_ext.runtime.library import api, ops
+
+if TYPE_CHECKING:
+    from tftrt_ext.bundle import Bundle
 
 _MAX_PARALLEL_BUILDS = 4
 """Each holds a copy of the weights."""

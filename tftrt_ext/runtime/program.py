@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import os
 import struct
 import weakref
@@ -13,11 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 import tensorflow as tf
 
 from tftrt_ext.errors import InputError
-from tftrt_ext.runtime.backends.interface import Received
+from tftrt_ext.runtime.backends.interface import ONNX_TYPES, Received
 from tftrt_ext.runtime.library import LIBRARY_PATH, api, ops
 
 _STRIDE = 3 + 64
@@ -63,11 +61,6 @@ class _Output:
         self._delete(self._handle)
 
 
-@functools.cache
-def _onnx_type(dtype: np.dtype) -> int:
-    return ir.DataType.from_numpy(dtype).value
-
-
 class Program:
     """Keeps its nodes' engines until it is collected, so also during every call."""
 
@@ -99,11 +92,11 @@ class Program:
         numbers: list[int] = []
         for value in inputs:
             if type(value) is np.ndarray:
-                numbers += value.ctypes.data, _onnx_type(value.dtype), True, value.ndim
+                numbers += value.ctypes.data, ONNX_TYPES[value.dtype], True, value.ndim
             else:
                 capsule = tf.experimental.dlpack.to_dlpack(value)
                 address = c_void_p.from_address(_open_capsule(capsule, _CAPSULE_NAME)).value or 0
-                dtype = _onnx_type(np.dtype(value.dtype.as_numpy_dtype))
+                dtype = ONNX_TYPES[np.dtype(value.dtype.as_numpy_dtype)]
                 numbers += address, dtype, False, len(value.shape)
             numbers += value.shape
         given, answer = struct.pack(f"{len(numbers)}q", *numbers), self._answer_type()

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tftrt_ext.core.graph import Ref
-from tftrt_ext.savedmodel import attrs, entry, op_names, twins, xla
+from tftrt_ext.savedmodel import attrs, entry, host_asserts, op_names, twins, xla
 from tftrt_ext.savedmodel.entry import BundleAsset, Entry
 from tftrt_ext.savedmodel.flat import (
     ARG,
@@ -153,7 +153,7 @@ class ObjectLayout:
             holder = Op(Names(flat.ops).fresh("tftrt_bundle"), ARG, outputs=(entry.HANDLE,))
             args = (*(flat.args[i] for i in kept), holder.name)
             flat = flat.but(args=args, ops={**flat.ops, holder.name: holder}, attr={}).pruned()
-            renamed[old] = name = library.add("tftrt_entry", flat)
+            renamed[old] = name = library.add("tftrt_entry", host_asserts.on_host(flat))
 
             saved = objects.concrete_functions[name]
             saved.CopyFrom(objects.concrete_functions[old])

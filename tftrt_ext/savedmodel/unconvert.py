@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 
-from tftrt_ext import bundle
 from tftrt_ext.errors import InputError
 from tftrt_ext.savedmodel import attrs, op_names
 from tftrt_ext.savedmodel.library import Library
@@ -36,6 +35,8 @@ def unconvert(meta_graph: MetaGraphDef, assets: Path) -> set[str]:
 
     @functools.cache
     def weights() -> dict[str, Sequence[np.ndarray]]:
+        from tftrt_ext import bundle  # It is slow to import, and `load` reads only the graph.
+
         found = [bundle.read(assets / n) for n in stale if op_names.is_bundle(n)]
         return {b.keys[s.name]: s.fallback_weights for b in found for s in b.segments}
 

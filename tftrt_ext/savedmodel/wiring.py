@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tftrt_ext.core.graph import Ref
-from tftrt_ext.savedmodel import attrs, op_names, protos
-from tftrt_ext.savedmodel.flat import ARG, Flat, Op, closure, in_order
+from tftrt_ext.savedmodel import attrs, guards, op_names, protos
+from tftrt_ext.savedmodel.flat import ARG, Flat, Op, closure, in_order, unique
 from tftrt_ext.savedmodel.folding import is_numeric
 from tftrt_ext.savedmodel.inline import inline
 from tftrt_ext.savedmodel.library import Library
@@ -26,6 +26,8 @@ class Step:
 class Wiring:
     """Values are numbered: the inputs by name, the constants, and each step's outputs in turn."""
 
+    guards: tuple[guards.Guard, ...]
+    """The conditions of its asserts."""
     constants: tuple[np.ndarray, ...]
     steps: tuple[Step, ...]
     results: dict[str, tuple[int, str]]
@@ -35,36 +37,48 @@ class Wiring:
 
 
 def wiring_of(meta_graph: MetaGraphDef, key: str) -> Wiring | None:
-    """None if TensorFlow has any work of its own in the signature."""
+    """None if TensorFlow has any work of its own in the signature, but for asserts on inputs."""
     library = Library(meta_graph.graph_def.library)
     flat = _signature(meta_graph, key, library)
     if flat is None:
         return None
-    constants = [op for op in flat.ops.values() if op.op == "Const"]
-    given = [*map(Ref, flat.args), *(Ref(op.name) for op in constants)]
-    numbers = {ref: number for number, ref in enumerate(given)}
-    steps: list[Step] = []
-    count = len(given)
+    forwarded: dict[Ref, Ref] = {}
+    engines, conditions = [], []
     for op in flat.ops.values():
         if op.op == op_names.ENGINE:
-            inputs = tuple(numbers[ref] for ref in op.inputs)
-            steps.append(Step(op.get("segment"), inputs, len(op.outputs) - 1))
-            numbers |= {ref: count + port for port, ref in enumerate(op.refs[1:])}
-            count += len(op.outputs) - 1
+            engines.append(op)
         elif op.op == "Case" and _is_ok(flat, op.inputs[0]):
-            numbers |= {ref: numbers[op.inputs[1 + ref.port]] for ref in op.refs}
+            forwarded |= dict(zip(op.refs, op.inputs[1:], strict=False))
         elif op.op in ("Identity", "IdentityN"):
-            numbers |= {ref: numbers[op.inputs[ref.port]] for ref in op.refs}
-        elif op.op not in (ARG, "Const", "NoOp"):
+            forwarded |= dict(zip(op.refs, op.inputs, strict=True))
+        elif guards.is_assert(op, library):
+            conditions.append(guards.compiled(flat, op.inputs[0]))
+        elif op.op not in (ARG, "Const", "NoOp", *guards.OPS):
             return None
-    dtypes = {flat.spec(ref).dtype for ref in (*given, *flat.results)}
-    if not steps or not all(is_numeric(dtype) and "float8" not in dtype for dtype in dtypes):
+
+    plain = flat.rewired(forwarded)
+    engines = [plain.ops[op.name] for op in engines]
+    read = unique((*(ref for op in engines for ref in op.inputs), *plain.results))
+    constants = [ref for ref in read if flat.ops[ref.node].op == "Const"]
+    values = [*map(Ref, flat.args), *constants, *(ref for op in engines for ref in op.refs[1:])]
+    numbers = {ref: number for number, ref in enumerate(values)}
+    dtypes = [flat.spec(ref).dtype for ref in values]
+    if (
+        not engines
+        or None in conditions
+        or not numbers.keys() >= set(read)
+        or not all(is_numeric(dtype) and "float8" not in dtype for dtype in dtypes)
+    ):
         return None
     names = sorted(meta_graph.signature_def[key].outputs)
-    results = [(numbers[ref], flat.spec(ref).dtype) for ref in flat.results]
+    results = [(numbers[ref], flat.spec(ref).dtype) for ref in plain.results]
     return Wiring(
-        tuple(np.asarray(op.get("value"), order="C") for op in constants),
-        tuple(steps),
+        tuple(condition for condition in conditions if condition),
+        tuple(np.asarray(flat.ops[ref.node].get("value"), order="C") for ref in constants),
+        tuple(
+            Step(op.get("segment"), tuple(numbers[r] for r in op.inputs), len(op.outputs) - 1)
+            for op in engines
+        ),
         dict(zip(names, results, strict=True)),
         _with_callees(flat, library),
     )

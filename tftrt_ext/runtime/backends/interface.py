@@ -4,15 +4,23 @@ from __future__ import annotations
 
 import _thread
 import ctypes
-import functools
 import itertools
 import threading
 from collections.abc import Callable, Sequence
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int32, c_int64, c_size_t, c_void_p
 from typing import Any, Protocol
 
+import ml_dtypes
 import numpy as np
-import onnx_ir as ir
+
+_TYPES = (
+    *("f4", "u1", "i1", "u2", "i2", "i4", "i8", "O", "?", "f2", "f8", "u4", "u8", "c8", "c16"),
+    *(ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e4m3fnuz),
+    *(ml_dtypes.float8_e5m2, ml_dtypes.float8_e5m2fnuz),
+)
+_NUMPY_TYPES = {number: np.dtype(kind) for number, kind in enumerate(_TYPES, 1)}
+ONNX_TYPES = {dtype: number for number, dtype in _NUMPY_TYPES.items()}
+"""ONNX's own packages know these too, but are slow to import."""
 
 _Write = CFUNCTYPE(None, c_void_p, c_void_p, c_size_t)
 
@@ -24,11 +32,6 @@ _Memory = ctypes.c_char * (1 << 47)
 def view(address: int | None, size: int) -> np.ndarray:
     """Memory that C++ owns, as bytes. Unlike `ctypes.string_at`, it may pass 2 GB."""
     return np.ndarray(size, np.uint8, _Memory.from_address(address) if address else None)
-
-
-@functools.cache
-def _numpy_dtype(onnx_type: int) -> np.dtype:
-    return ir.DataType(onnx_type).numpy()
 
 
 class Sink(ctypes.Structure):
@@ -77,7 +80,7 @@ class Tensor(ctypes.Structure):
 
     @property
     def numpy_dtype(self) -> np.dtype:
-        return _numpy_dtype(self.dtype)
+        return _NUMPY_TYPES[self.dtype]
 
     def set_shape(self, shape: Sequence[int]) -> None:
         if len(shape) != self.rank:
@@ -89,7 +92,7 @@ class Tensor(ctypes.Structure):
     def array(self) -> np.ndarray:
         """A view, of a tensor that is on the host."""
         memory = _Memory.from_address(address) if (address := self.data) else None
-        return np.ndarray(self.dims[: self.rank], _numpy_dtype(self.dtype), memory)
+        return np.ndarray(self.dims[: self.rank], _NUMPY_TYPES[self.dtype], memory)
 
 
 class Range(ctypes.Structure):

@@ -9,11 +9,12 @@ import sys
 import threading
 from typing import Any
 
+import ml_dtypes
 import numpy as np
-import onnx_ir as ir
 
 from tftrt_ext.runtime.backends import weak_typing
 from tftrt_ext.runtime.backends.interface import (
+    ONNX_TYPES,
     BackendError,
     Received,
     Spec,
@@ -23,16 +24,16 @@ from tftrt_ext.runtime.backends.interface import (
     view,
 )
 
-_ONNX_TYPES = {
-    "FLOAT": ir.DataType.FLOAT,
-    "HALF": ir.DataType.FLOAT16,
-    "BF16": ir.DataType.BFLOAT16,
-    "FP8": ir.DataType.FLOAT8E4M3FN,
-    "INT8": ir.DataType.INT8,
-    "UINT8": ir.DataType.UINT8,
-    "INT32": ir.DataType.INT32,
-    "INT64": ir.DataType.INT64,
-    "BOOL": ir.DataType.BOOL,
+_TYPES = {
+    "FLOAT": np.float32,
+    "HALF": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "FP8": ml_dtypes.float8_e4m3fn,
+    "INT8": np.int8,
+    "UINT8": np.uint8,
+    "INT32": np.int32,
+    "INT64": np.int64,
+    "BOOL": np.bool_,
 }
 _MISMATCH = "the inputs' shapes do not go together"
 
@@ -201,7 +202,7 @@ class TensorRt:
             name = tensor.name
             found = name in names and len(engine.get_tensor_shape(name)) == tensor.rank
             _errors.require(found, f"the engine has no {name} of rank {tensor.rank}")
-            tensor.dtype = _ONNX_TYPES[engine.get_tensor_dtype(name).name].value
+            tensor.dtype = ONNX_TYPES[np.dtype(_TYPES[engine.get_tensor_dtype(name).name])]
             tensor.on_host = engine.get_tensor_location(name) == trt.TensorLocation.HOST
         return _Engine(self, engine, spec.stream)
 
