@@ -1,6 +1,6 @@
 """Models as their libraries write them, with seeded weights, so that they build offline.
 
-`hf_` is Hugging Face's transformers, `hub_` is keras-hub, and the rest is keras.applications.
+`hf_` is Hugging Face's transformers, `hub_` is keras-hub, and the rest is Keras 3 or tf-keras.
 Libraries are imported when a model is built, so that making requests needs only NumPy.
 """
 
@@ -19,6 +19,7 @@ Batch = dict[str, np.ndarray]
 _HEAD = 64
 """The size of a head at every width, since TensorRT fuses attention only for some sizes."""
 _MELS = 80
+_FIELDS = 26
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Size:
     vocabulary: int = 30522
     side: int = 224
     frames: int = 3000
+    steps: int = 100
 
     @property
     def width(self) -> int:
@@ -37,7 +39,7 @@ class Size:
 
 
 FULL = Size()
-TINY = Size(layers=1, heads=2, vocabulary=300, side=48, frames=40)
+TINY = Size(layers=1, heads=2, vocabulary=300, side=48, frames=40, steps=5)
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ def build(name: str, size: Size = FULL, *, half: bool = False) -> Network:
     """One of NAMES. With `half`, the same weights under the policy `mixed_float16`."""
     import tensorflow as tf
 
-    keras = importlib.import_module("tf_keras" if name.startswith("hf_") else "keras")
+    keras = importlib.import_module("tf_keras" if name.startswith(("hf_", "tf_keras")) else "keras")
     _, make, forward = _MODELS[name]
     keras.utils.set_random_seed(0)
     keras.mixed_precision.set_global_policy("mixed_float16" if half else "float32")
@@ -94,16 +96,28 @@ def specs(name: str, size: Size = FULL) -> dict[str, tuple[tuple[int | None, ...
     known = {
         "images": ((None, size.side, size.side, 3), "float32"),
         "audio": ((None, _MELS, size.frames), "float32"),
+        "series": ((None, None, 64), "float32"),
+        "fields": ((None, _FIELDS), "int64"),
+        "numbers": ((None, 13), "float32"),
     }
     return {key: known.get(key, text) for key in _MODELS[name][0]}
 
 
 def request(name: str, size: Size, count: int, length: int = 0, *, seed: int = 0) -> Batch:
-    """`count` random examples. Each text fills from half of `length` to all of it."""
+    """`count` random examples. Each text fills from half of `length` to all of it.
+
+    A prompt fills a ninth, and the generator the rest.
+    """
     random, batch = np.random.default_rng([seed, count, length]), {}
     for key, (shape, dtype) in specs(name, size).items():
         if dtype == "float32":
-            batch[key] = random.standard_normal((count, *shape[1:]), dtype)
+            batch[key] = random.standard_normal(
+                (count, *(n or size.steps for n in shape[1:])), dtype
+            )
+        elif key == "fields":
+            batch[key] = random.integers(0, size.vocabulary, (count, _FIELDS), dtype)
+        elif name == GENERATOR and key == "mask":
+            batch[key] = np.tile(np.arange(length) < max(length // 9, 2), (count, 1)).astype(dtype)
         elif key == "mask":
             filled = random.integers((length + 1) // 2, length + 1, (count, 1))
             batch[key] = (np.arange(length) < filled).astype(dtype)
@@ -230,6 +244,42 @@ def _application(architecture: str) -> Callable[[Size], Any]:
     return make
 
 
+def _generator(size: Size) -> Any:
+    import keras_hub
+
+    backbone = _hub_text("GPT2Backbone")(size)
+    # With its own small positions, it would repeat the last token for ever.
+    positions = backbone.position_embedding.position_embeddings
+    positions.assign(_normal(tuple(positions.shape)) / 10)
+    model = keras_hub.models.GPT2CausalLM(backbone)
+    model.compile(sampler="greedy")
+    return model
+
+
+def _lstm(package: str) -> Callable[[Size], Any]:
+    def make(size: Size) -> Any:
+        keras, units = importlib.import_module(package), min(size.width, 256)
+        layers = [keras.layers.LSTM(units, return_sequences=True), keras.layers.LSTM(units)]
+        return keras.Sequential([keras.Input((None, 64)), *layers, keras.layers.Dense(16)])
+
+    return make
+
+
+def _ranker(size: Size) -> Any:
+    """An embedding for each field, three layers that cross the features, and a dense tower."""
+    import keras
+
+    layers = keras.layers
+    fields, numbers = keras.Input((_FIELDS,), dtype="int64"), keras.Input((13,))
+    parts = [layers.Embedding(size.vocabulary, 32)(fields[:, i]) for i in range(_FIELDS)]
+    x = first = layers.Concatenate()([*parts, numbers])
+    for _ in range(3):
+        x = first * layers.Dense(x.shape[-1])(x) + x
+    for width in (1024, 512, 256):
+        x = layers.Dense(width, "relu")(x)
+    return keras.Model([fields, numbers], layers.Dense(8)(x))
+
+
 def _averaged(states: Any) -> tuple[Any, Any]:
     """Every position counts, so that both a causal mask and a padding mask change the vector."""
     import tensorflow as tf
@@ -274,6 +324,21 @@ def _run_application(model: Any, x: dict) -> tuple[Any, Any]:
     return (model(x["images"], training=False),) * 2
 
 
+def _run_series(model: Any, x: dict) -> tuple[Any, Any]:
+    return (model(x["series"], training=False),) * 2
+
+
+def _run_ranker(model: Any, x: dict) -> tuple[Any, Any]:
+    return (model([x["fields"], x["numbers"]]),) * 2
+
+
+def _run_generator(model: Any, x: dict) -> tuple[Any, Any]:
+    found = model.generate_step({"token_ids": x["ids"], "padding_mask": x["mask"] > 0})
+    return (found["token_ids"],) * 2
+
+
+GENERATOR = "generate"
+"""keras-hub's GPT-2, which answers with its greedy tokens."""
 _TEXT, _IMAGES = ("ids", "mask"), ("images",)
 _MODELS = {
     "hf_bert": (_TEXT, _hf_encoder("Bert"), lambda m, x: _run_hf(m, x)[:2]),
@@ -289,6 +354,10 @@ _MODELS = {
     "hub_vit": (_IMAGES, _hub_vit, lambda m, x: _first(m(x["images"]))),
     "resnet50": (_IMAGES, _application("ResNet50"), _run_application),
     "mobilenet_v2": (_IMAGES, _application("MobileNetV2"), _run_application),
+    "lstm": (("series",), _lstm("keras"), _run_series),
+    "tf_keras_lstm": (("series",), _lstm("tf_keras"), _run_series),
+    "ranker": (("fields", "numbers"), _ranker, _run_ranker),
+    GENERATOR: (_TEXT, _generator, _run_generator),
 }
 NAMES = tuple(_MODELS)
 TRANSFORMERS = tuple(name for name in NAMES if name.startswith(("hf_", "hub_")))

@@ -18,6 +18,11 @@ NAMES = tuple(f"{model}{kind}" for model in library.NAMES for kind in ("", ":mix
 _MIXED_TEXTS = [(1, 32), (1, 64), (4, 32), (4, 64), (1, 16), (1, 128), (16, 64), (4, 128)]
 _MIXED_TEXTS += [(16, 128), (16, 32), (4, 16), (16, 16)]
 _MIXED_IMAGES = [(count,) for count in (1, 2, 4, 8, 3, 16, 32, 6, 12, 24)]
+_OWN_SHAPES = {
+    **dict.fromkeys(("lstm", "tf_keras_lstm"), ((1,), (32,))),
+    "ranker": ((32,), (2048,)),
+    library.GENERATOR: ((1, 72), (8, 72)),  # 64 new tokens.
+}
 _STREAM = 48
 _VOCABULARY = 3000
 """A real one would cost every process memory, and add no work to a request."""
@@ -66,6 +71,8 @@ class Case:
         return json.dumps(dataclasses.astuple(self))
 
     def _fixed(self):
+        if self.model in _OWN_SHAPES:
+            return self._scaled(_OWN_SHAPES[self.model])
         if self._is_text():
             return self._scaled([(1, 32), (8, 64), (32, 128)])
         return self._scaled([(1,), (32 if self.model in library.TRANSFORMERS else 128,)])

@@ -82,7 +82,9 @@ class Case:
     def op_types(self) -> set[str]:
         traced = tf.function(lambda *inputs: self.function(*inputs), autograph=False)
         graph = traced.get_concrete_function(*(x.spec() for x in self.inputs)).graph
-        return {op.type for op in graph.get_operations()}
+        proto = graph.as_graph_def()
+        bodies = (function.node_def for function in proto.library.function)
+        return {node.op for nodes in (proto.node, *bodies) for node in nodes}
 
     def expected(self, sizes: dict[str, int]) -> list[np.ndarray]:
         with tf.device("CPU:0"):

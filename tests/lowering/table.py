@@ -10,7 +10,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow import raw_ops as raw
+from tensorflow.compiler.tf2xla.python import xla
 
+from tests.lowering import loops
 from tests.lowering.cases import Case, Sizes, Tensor, layer, variable, weights
 
 BIG = 2**31 - 1
@@ -943,6 +945,93 @@ INFINITY = [
     ),
 ]
 
+IDS = Tensor("b 6", "int32", among=(0, 2, 2, -1, 3, 0, 0))
+ROWS = Tensor("b 6 3")
+
+
+def _sparse(op, *count):
+    def reduce(x, ids):
+        ids = tf.cumsum(tf.reshape(ids, [-1]) * 0 + 1) // 9
+        return _op(op, x, ids % 2, ids, *(n + tf.shape(x)[0] for n in count))
+
+    return reduce
+
+
+def _spectrum(x):
+    z = tf.signal.rfft(x, [8])
+    return tf.math.real(z), tf.math.imag(z), tf.abs(z)
+
+
+def _bicubic(size, **attrs):
+    return lambda x: _op("ResizeBicubic", x, size(*tf.unstack(tf.shape(x)[1:3])), **attrs)
+
+
+SEGMENTS = [
+    *(
+        Case(op, partial(lambda op, x, i: _op(op, x, i, 5), op), ROWS, IDS)
+        for op in (f"UnsortedSegment{kind}" for kind in ("Sum", "Max", "Min", "Prod"))
+    ),
+    Case("segments of integers", lambda x, i: tf.math.unsorted_segment_max(x, i, 5), I, IDS),
+    Case("segment means", lambda x, i: tf.math.unsorted_segment_mean(x, i, 5), ROWS, IDS),
+    *(
+        Case(op, _sparse(op, 1), SEQUENCE, INDICES)
+        for op in (f"SparseSegment{kind}WithNumSegments" for kind in ("Sum", "Mean", "SqrtN"))
+    ),
+    *(
+        Case(op, partial(lambda op, x, i: _op(op, x, i[0] % 2, [0, 0, 2]), op), X, INDICES)
+        for op in (f"SparseSegment{kind}" for kind in ("Sum", "Mean", "SqrtN"))
+    ),
+    Case(
+        "segments beside infinity and nan",
+        lambda x, i: tf.math.unsorted_segment_sum(x, i, 9),
+        SPECIAL,
+        Tensor("b 6", "int32", among=(0, 0, 1, 2, 3, 4, 5, 6, 7, 7, 8, 2)),
+    ),
+]
+
+SIGNALS = [
+    Case("spectrum", _spectrum, SEQUENCE),
+    Case("spectrum of a padded vector", _spectrum, ROW),
+    Case("spectrum of odd length", lambda x: tf.abs(tf.signal.rfft(x, [5])), X),
+    Case(
+        "spectrogram",
+        lambda x: tf.abs(tf.signal.stft(tf.reshape(x, [tf.shape(x)[0], -1]), 16, 4)),
+        SEQUENCE,
+    ),
+    Case("bicubic", lambda x: tf.image.resize(x, [9, 7], "bicubic"), IMAGE),
+    Case("bicubic of a fixed size", lambda x: tf.image.resize(x, [5, 14], "bicubic"), FIXED),
+    Case("bicubic from the corner", _bicubic(lambda h, w: [2 * h, w - 2]), IMAGE),
+    Case("bicubic between corners", _bicubic(lambda h, w: [h + 3, 1], align_corners=True), IMAGE),
+]
+
+RANKS = [
+    Case("top k of large integers", lambda x: tf.math.top_k(x, 5), LARGE),
+    Case("top k of tied integers", lambda x: tf.math.top_k(tf.cast(x, "int64"), 5), TIES),
+    Case("top k by a size", lambda x: tf.math.top_k(x, tf.shape(x)[2] - 2), CUBE),
+    Case("top k by an input", tf.math.top_k, X, Sizes(lambda b, h, w: b)),
+]
+
+START = Tensor("3", "int32", among=(1, 99, -4))
+OFFSETS = [
+    Case(
+        "update at an offset",
+        lambda x, s: xla.dynamic_update_slice(x, x[:1, :3, 2:], s),
+        SEQUENCE,
+        START,
+    ),
+    Case(
+        "update of a cache",
+        lambda x, s: keras.ops.slice_update(x, [0, s[0] + 2, 0], -x[:, :1]),
+        SEQUENCE,
+        START,
+    ),
+    Case(
+        "update at a fixed place", lambda p, q: xla.dynamic_update_slice(p, q[:, :2], [0, 5]), P, Q
+    ),
+    Case("slice at an offset", lambda x, s: xla.dynamic_slice(x, s, [1, 3, 4]), SEQUENCE, START),
+    Case("slice at a fixed place", lambda x: xla.dynamic_slice(x, [9, 1], [2, 3]), X),
+]
+
 _WRITTEN = {
     "unary": UNARY,
     "binary": BINARY,
@@ -958,7 +1047,14 @@ _WRITTEN = {
     "detection": DETECTION,
     "quantization": QUANTIZATION,
     "infinity": INFINITY,
+    "segments": SEGMENTS,
+    "signals": SIGNALS,
+    "ranks": RANKS,
+    "offsets": OFFSETS,
+    "loops": loops.LOOPS,
+    "recurrent": loops.RECURRENT,
 }
 # `build()` runs the original ops, so those that TensorFlow can run only on a GPU stand apart.
 FAMILIES = {name: [c for c in cases if not c.gpu_only] for name, cases in _WRITTEN.items()}
 FAMILIES["gpu-only"] = [case for cases in _WRITTEN.values() for case in cases if case.gpu_only]
+FAMILIES["cudnn"] = loops.CUDNN

@@ -1,4 +1,4 @@
-"""Ops that ran only because XLA compiled them still run as the original ops of a segment."""
+"""What XLA compiled stays compiled as original ops. Some ops run only that way."""
 
 import os
 
@@ -8,7 +8,7 @@ import tensorflow as tf
 from benchmarks.models import randomize
 from tests import support
 from tests.lowering.cases import weights
-from tests.nets import normal
+from tests.nets import normal, unsupported, weight
 from tftrt_ext.savedmodel import locate
 
 IMAGES = tf.TensorSpec((None, 4, 4, 4))
@@ -92,13 +92,54 @@ def test_ops_that_only_xla_runs_on_a_cpu(tmp_path):
     support.run_python("-c", script, env=os.environ | settings)
 
 
-def test_other_ops_are_not_compiled(tmp_path):
-    def plain(x):
-        return tf.nn.bias_add(tf.nn.conv2d(x, weights(3, 3, 4, 4), 1, "SAME"), weights(4))
+def compiled_ops(folder):
+    """The ops that compute floats in each function that conversion has compiled."""
+    wanted = {"BesselI0e", "Conv2D", "Exp", "GatherV2", "MatMul", "Relu", "Sin", "Tanh", "While"}
+    functions = locate.read_proto(folder).meta_graphs[0].graph_def.library.function
+    return {
+        tuple(sorted(node.op for node in function.node_def if node.op in wanted))
+        for function in functions
+        if "tftrt" in function.signature.name and function.attr["_XlaMustCompile"].b
+    }
 
-    proto = locate.read_proto(support.convert(save_compiled(tmp_path / "model", plain)))
-    names = [
-        function.signature.name for function in proto.meta_graphs[0].graph_def.library.function
-    ]
-    assert any("tftrt_fallback" in name for name in names)
-    assert not any("tftrt_compiled" in name for name in names)
+
+def test_a_fallback_is_compiled_as_far_as_its_source_was(tmp_path):
+    table, kernel = weight(9, 4), weight(3, 3, 4, 4)
+
+    def network(x):
+        x = x + tf.gather(table, tf.argmax(x, -1))
+        return tf.nn.relu(tf.nn.conv2d(x, kernel, 1, "SAME"))
+
+    inner = tf.function(network, jit_compile=True, autograph=False)
+    source = support.save_function(
+        tmp_path / "model", lambda x: tf.tanh(inner(tf.sin(x))), IMAGES, held=[table, kernel]
+    )
+    seen, unseen = normal(2, 4, 4, 4), normal(3, 4, 4, 4)
+    converted = support.convert(source, [seen], allow_build_at_runtime=False)
+    assert compiled_ops(converted) == {("Conv2D", "GatherV2", "Relu")}
+    support.assert_same_on_engines(source, converted, [seen], nodes=1)
+    with support.counting() as counts:
+        support.assert_close(support.call(converted, unseen), support.call(source, unseen))
+    assert counts.fallback_runs == 1
+
+
+def test_ops_and_loops_that_stay_out_of_engines_stay_compiled(tmp_path, monkeypatch):
+    kernel = weight(4, 4)
+
+    def network(x):
+        x = tf.exp(unsupported(tf.nn.relu(tf.reshape(x, [-1, 4]) @ kernel) * 2))
+        return tf.scan(lambda total, row: unsupported(total + row @ kernel), x[:, None])
+
+    monkeypatch.setenv("TF_TRT_OP_DENYLIST", "Exp")
+    inner = tf.function(network, jit_compile=True, autograph=False)
+    source = support.save_function(tmp_path / "model", lambda x: inner(x), IMAGES, held=kernel)
+    x = normal(1, 4, 4, 4)
+    converted = support.convert(source, [x])
+    assert compiled_ops(converted) >= {("MatMul", "Relu"), ("BesselI0e", "Exp"), ("While",)}
+    support.assert_same_on_engines(source, converted, [x], nodes=1)
+
+
+def test_what_was_not_compiled_is_not(tmp_path):
+    source = support.save_function(tmp_path / "model", lambda x: tf.tanh(tf.sin(x) + 1), IMAGES)
+    converted = support.convert(source)
+    assert support.segments_of(converted) and not compiled_ops(converted)

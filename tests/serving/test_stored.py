@@ -73,7 +73,7 @@ def test_tensorrt_builds_a_stored_model_with_no_python(version, in_float):
 @every_model
 def test_a_stored_model_can_be_converted_again(version, tmp_path):
     again = support.convert(stored.model(version), stored.CALIBRATION, destination=tmp_path)
-    support.assert_same_on_engines(stored.SOURCE, again, stored.REQUESTS, nodes=2)
+    support.assert_same_on_engines(stored.SOURCE, again, stored.REQUESTS, nodes=1)
 
 
 def test_a_newer_model_is_refused_by_name_in_both_loaders(tmp_path):

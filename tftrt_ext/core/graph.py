@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 Shape = tuple[int | None, ...]
+
+PARTS = "parts"
+"""The attribute of a node that stands for several, such as a loop with its lists: a `Function`."""
 
 
 class Ref(NamedTuple):
@@ -53,6 +56,14 @@ class Node:
             flat.extend([operand] if isinstance(operand, Ref) else operand)
         return tuple(flat)
 
+    def inner_nodes(self) -> Iterator[Node]:
+        """Those that compute something in its functions, at any depth."""
+        for function in (value for value in self.attrs.values() if isinstance(value, Function)):
+            for node in function.graph.nodes.values():
+                if node.op not in ("_Arg", "NoOp") and not function.graph.is_constant(node):
+                    yield node
+                    yield from node.inner_nodes()
+
 
 @dataclass(frozen=True)
 class Graph:
@@ -75,6 +86,23 @@ class Graph:
     def is_constant(self, node: Node) -> bool:
         ports = range(len(node.outputs))
         return bool(ports) and all(Ref(node.name, port) in self.constants for port in ports)
+
+
+@dataclass(frozen=True)
+class Function:
+    """A graph that a node holds as an attribute, such as a loop's body."""
+
+    graph: Graph = field(repr=False)
+    args: tuple[str, ...] = field(repr=False)
+    digest: str
+    """Of what it computes."""
+
+    def passes_on(self, index: int) -> bool:
+        """Whether this result is the argument at the same place."""
+        ref = self.graph.results[index]
+        while self.graph.nodes[ref.node].op == "Identity":
+            (ref,) = self.graph.nodes[ref.node].inputs
+        return ref.node == self.args[index]
 
 
 @dataclass(frozen=True)

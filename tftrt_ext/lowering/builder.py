@@ -32,6 +32,8 @@ class Builder:
         """The TensorFlow node that is being lowered."""
         self.ports_read: Sequence[bool] = ()
         """For each output of that node, whether anything reads it."""
+        self.may_overflow = False
+        """Whether a function inside that node has integers that may need 64 bits."""
         self.hints: dict[Value, Any] = {}
         """What a value means, where its ops no longer show it."""
         self.exact: set[Value] = set()
@@ -101,6 +103,23 @@ class Builder:
         )
         self._values[key] = value
         return value
+
+    def add_many(
+        self,
+        op_type: str,
+        inputs: Sequence[Value | None],
+        kinds: Sequence[tuple[str, Sequence[Dim]]],
+        /,
+        **attrs: Any,
+    ) -> list[Value]:
+        """Add an op that has a result of each of these types and shapes."""
+        (dtype, shape), *others = kinds
+        first = self.add(op_type, inputs, shape, dtype, **attrs)
+        first.ports = tuple(
+            self.add(onnx_ops.PORT, [first], shape, dtype, index=index)
+            for index, (dtype, shape) in enumerate(others)
+        )
+        return [first, *first.ports]
 
     def require(self, left: Dim, relation: Relation, right: Dim) -> None:
         """Leave to the original ops each request for which this does not hold.

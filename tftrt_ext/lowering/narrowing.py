@@ -7,9 +7,9 @@ gets an interval, and whatever is computed from one that may not fit is suspect.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from tftrt_ext.core.graph import Graph, Node, Ref
+from tftrt_ext.core.graph import Function, Graph, Node, Ref
 from tftrt_ext.lowering.dims import Expr
 from tftrt_ext.lowering.registry import Rule
 from tftrt_ext.lowering.value import FLOATS, INT32_MAX, INTEGERS, Value
@@ -31,17 +31,21 @@ class Narrowing:
         self._intervals: dict[Ref, Interval] = {}
 
     def note(
-        self, node: Node, rule: Rule, operands: Sequence[Value], results: Sequence[Value]
+        self, node: Node, rule: Rule, operands: Sequence[Value], results: Mapping[int, Value]
     ) -> None:
+        if any(isinstance(value, Function) for value in node.attrs.values()):
+            if operands[0].graph.may_overflow or not self.suspect.isdisjoint(node.inputs):
+                self.suspect.update(Ref(node.name, port) for port in results)
+            return
         pairs = list(zip(node.inputs, operands, strict=True))
         if node.op in ("Select", "SelectV2") and self._wraps_index(node):
             pairs = pairs[2:]
         # A size or a bound that does not fit fails the engine or is clamped: never a wrong answer.
-        sizes = results[0].graph.shapes.read if results and node.op != "Range" else set()
+        sizes = operands[0].graph.shapes.read if operands and node.op != "Range" else set()
         data = [(ref, x) for ref, x in pairs if x not in sizes or x is operands[0]]
         intervals = [self._interval(ref, x) for ref, x in data]
         inherited = any(ref in self.suspect for ref, _ in data) or not all(map(_fits, intervals))
-        for port, result in enumerate(results):
+        for port, result in results.items():
             ref = Ref(node.name, port)
             interval = _INT32
             if result.dtype in INTEGERS:

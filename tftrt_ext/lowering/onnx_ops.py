@@ -14,6 +14,11 @@ from tftrt_ext.lowering.value import Unsupported, Value
 OPSET = 17
 IR_VERSION = 8
 
+PORT = "Port"
+"""A pseudo-op: a further result of its operand's node."""
+PARAMETER = "Parameter"
+"""A pseudo-op: an input of a loop's body."""
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -57,6 +62,7 @@ NUMPY: Mapping[str, Any] = {
     "Add": np.add,
     "And": np.logical_and,
     "Equal": np.equal,
+    "Floor": np.floor,
     "Greater": np.greater,
     "Less": np.less,
     "Max": np.maximum,
@@ -66,6 +72,7 @@ NUMPY: Mapping[str, Any] = {
     "Not": np.logical_not,
     "Or": np.logical_or,
     "Reciprocal": np.reciprocal,
+    "Round": np.rint,
     "Sqrt": np.sqrt,
     "Sub": np.subtract,
     "Where": np.where,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from tftrt_ext.errors import InputError
@@ -23,6 +23,8 @@ class Rule:
     typed_operand: int
     attributes: Mapping[str, bool]
     """The attributes that the function names, and whether it needs each."""
+    is_inner: bool = False
+    """It takes or gives lists or complex numbers, so it serves only inside a node's function."""
 
     @property
     def is_ours(self) -> bool:
@@ -72,14 +74,31 @@ def lowers(
     return register
 
 
+def lowers_inside(*op_types: str) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        lowers(*op_types)(function)
+        RULES.update({op: replace(RULES[op], is_inner=True) for op in op_types})
+        return function
+
+    return register
+
+
 CONSTANT_OPS = ("Const", "ReadVariableOp", "VariableV2")
 """These need no rule: their values are compiled in, unless something writes the variable."""
 
 NOT_LOWERED = {
     "FusedConv2DBiasActivation": "it left with tf.contrib, and TensorFlow 2 cannot load it",
     "_CopyFromHostToGpu": "TensorFlow inserts it while it runs a graph; no SavedModel holds it",
+    "XlaCallModule": (
+        "it holds a whole program from JAX, which only XLA can read; export with Keras's "
+        "TensorFlow backend, or with a jax2tf.convert that still honours "
+        "native_serialization=False and enable_xla=False"
+    ),
     **dict.fromkeys(
-        ("DynamicPartition", "NonMaxSuppressionV3", "NonMaxSuppressionV5", "Unique", "Where"),
+        (
+            *("DynamicPartition", "NonMaxSuppressionV3", "NonMaxSuppressionV5", "Unique", "Where"),
+            *(f"Segment{kind}" for kind in ("Max", "Mean", "Min", "Prod", "Sum")),
+        ),
         "the size of its result depends on the contents of a tensor",
     ),
 }

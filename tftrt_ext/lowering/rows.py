@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from tftrt_ext.lowering import dims, emit, onnx_ops
+from tftrt_ext.lowering import dims, onnx_ops
 from tftrt_ext.lowering.dims import Atom, Expr
 from tftrt_ext.lowering.value import Value
 
-_POINTWISE = onnx_ops.ELEMENTWISE | {"Expand", "Identity", "Transpose", emit.PORT}
+_POINTWISE = onnx_ops.ELEMENTWISE | {"Expand", "Identity", "Transpose", onnx_ops.PORT}
 _WINDOWS = ("AveragePool", "Conv", "ConvTranspose", "DepthToSpace", "MaxPool", "SpaceToDepth")
 
 

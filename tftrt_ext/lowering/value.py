@@ -50,6 +50,8 @@ class Value:
     metadata: dict[str, str] = field(default_factory=dict)
     float32_only: bool = False
     """It computes an index, which less precision would move."""
+    ports: tuple[Value, ...] = ()
+    """The further results of its op."""
 
     __array_ufunc__ = None  # `array * value` comes to __rmul__.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from tftrt_ext.core.graph import Graph, Node, Ref, TensorSpec
+from tftrt_ext.core.graph import PARTS, Function, Graph, Node, Ref, TensorSpec
 from tftrt_ext.lowering import arrays, asserts, fusion, layout
 from tftrt_ext.lowering.builder import Builder
 from tftrt_ext.lowering.dims import Dim
@@ -28,16 +28,22 @@ class Walk:
         *,
         eight_bits: bool = False,
         equal: Mapping[Axis, Axis] | None = None,
+        within: tuple[Builder, Mapping[Ref, Value]] | None = None,
     ) -> None:
-        """`equal` gives inputs' axes a label, and those with one label are taken to be equal."""
+        """`equal` gives inputs' axes a label, and those with one label are taken to be equal.
+
+        A node's function is walked `within` the node's builder, with a value for each argument.
+        """
+        builder, given = within or (Builder(eight_bits=eight_bits), {})
+        self._is_inner = within is not None
         self._equal = equal or {}
         self._sizes: dict[Axis, Dim] = {}
         self.graph = graph
-        self.builder = Builder(eight_bits=eight_bits)
+        self.builder = builder
         self.inputs: dict[Ref, Value] = {}
         self.reasons: dict[str, str] = {}
         self.narrowing = Narrowing(graph)
-        self._values: dict[Ref, Value] = {}
+        self._values = dict(given)
         read = {*graph.results, *(ref for node in graph.nodes.values() for ref in node.inputs)}
         for name in names:
             node = self.builder.node = graph.nodes[name]
@@ -45,6 +51,11 @@ class Walk:
             try:
                 self._lower(node)
             except Unsupported as reason:
+                if self._is_inner:
+                    is_leaf = not any(node.inner_nodes()) and PARTS not in node.attrs
+                    raise Unsupported(
+                        f"{node.op} {name}: {reason}" if is_leaf else reason
+                    ) from None
                 self.reasons[name] = str(reason)
 
     def value(self, ref: Ref) -> Value:
@@ -74,16 +85,22 @@ class Walk:
         return dtype
 
     def _rule(self, node: Node) -> Rule:
-        rule = RULES.get(node.op)
+        rule = _WHOLE if PARTS in node.attrs else RULES.get(node.op)
         if rule is None:
             if node.op in CONSTANT_OPS:
                 raise Unsupported("its value is not fixed at conversion")
             raise Unsupported(NOT_LOWERED.get(node.op, f"there is no rule for {node.op}"))
-        for dtype in (*map(self._dtype, node.inputs), *(spec.dtype for spec in node.outputs)):
+        if self._is_inner and (rule.is_inner or rule is _WHOLE or node.op == "Identity"):
+            return rule
+        outputs = zip(node.outputs, self.builder.ports_read, strict=True)
+        made = (spec.dtype for port, (spec, read) in enumerate(outputs) if read or not port)
+        for dtype in (*map(self._dtype, node.inputs), *made):
             if dtype == "resource":
                 raise Unsupported("it uses a resource whose value is not fixed at conversion")
             if dtype not in ANY:
                 raise Unsupported(f"an engine cannot hold {dtype} tensors")
+        if rule.is_inner:
+            raise Unsupported("it cannot be taken apart from the nodes around it")
         for typed in list(node.operands.values())[rule.typed_operand :][:1]:
             for dtype in map(self._dtype, [typed] if isinstance(typed, Ref) else typed):
                 if dtype not in rule.dtypes:
@@ -91,7 +108,7 @@ class Walk:
         return rule
 
     def _lower(self, node: Node) -> None:
-        if node.op == "Assert":
+        if node.op == "Assert" and not self._is_inner:
             return asserts.require(self.builder, self.graph, node.inputs[0], self._values)
         rule = self._rule(node)
         keywords = rule.keywords(node.attrs)
@@ -100,6 +117,7 @@ class Walk:
             for refs in node.operands.values()
         ]
         self.builder.shapes.read.clear()
+        self.builder.may_overflow = False
         try:
             returned = rule.function(self.builder, *operands, **keywords)
         except (ArithmeticError, IndexError, ValueError) as error:
@@ -107,21 +125,51 @@ class Walk:
                 raise
             # TensorFlow rejects some nodes only when they run, and they may never run.
             raise Unsupported(f"its operands do not fit together ({error!r})") from error
-        results = list(returned) if isinstance(returned, Sequence) else [returned]
-        if len(results) != len(node.outputs) or not all(isinstance(x, Value) for x in results):
+        given = list(returned) if isinstance(returned, Sequence) else [returned]
+        if len(given) != len(node.outputs) or not all(
+            isinstance(x, Value) or (x is None and not read)
+            for x, read in zip(given, self.builder.ports_read, strict=True)
+        ):
             raise Unsupported(
                 f"its rule must return {len(node.outputs)} value(s), not {returned!r}"
             )
-        results = [
-            _conform(fusion.recognise(x), spec)
-            for x, spec in zip(results, node.outputs, strict=True)
-        ]
+        results = {
+            port: _conform(fusion.recognise(x), node.outputs[port])
+            for port, x in enumerate(given)
+            if x is not None
+        }
         self.narrowing.note(node, rule, [self.value(ref) for ref in node.inputs], results)
-        for port, result in enumerate(results):
+        for port, result in results.items():
             ref = Ref(node.name, port)
             self._values[ref] = result
             for value in (layout.stored(result)[0], result):
                 value.name = value.name or str(ref)
+
+
+def call(builder: Builder, function: Function, args: Sequence[Value]) -> list[Value]:
+    """The results of a node's function. It is lowered whole, or else the node is declined."""
+    graph = function.graph
+    names = [
+        node.name
+        for node in graph.nodes.values()
+        if node.op not in ("_Arg", "NoOp") and not graph.is_constant(node)
+    ]
+    given = dict(zip(map(Ref, function.args), args, strict=True))
+    outer = builder.node, builder.ports_read, builder.may_overflow
+    try:
+        walk = Walk(graph, names, within=(builder, given))
+        results = [walk.value(ref) for ref in graph.results]
+    finally:
+        builder.node, builder.ports_read, builder.may_overflow = outer
+    builder.may_overflow |= not walk.narrowing.suspect.isdisjoint(graph.results)
+    return results
+
+
+def _whole(builder: Builder, args: Sequence[Value], *, parts: Function) -> list[Value]:
+    return call(builder, parts, args)
+
+
+_WHOLE = Rule(_whole, ANY, 0, {PARTS: True})
 
 
 def _carrier(dtype: str) -> str:

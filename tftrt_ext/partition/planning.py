@@ -11,21 +11,23 @@ from typing import Any
 import numpy as np
 
 from tftrt_ext import lowering, precision
-from tftrt_ext.core.graph import Graph, Ref, Region, Shape
+from tftrt_ext.core.graph import PARTS, Graph, Node, Ref, Region, Shape
 from tftrt_ext.core.races import Race
 from tftrt_ext.core.records import Records
 from tftrt_ext.core.segments import EngineOptions, Segment
-from tftrt_ext.partition import checks, refusing, roles, settling
+from tftrt_ext.partition import checks, loops, refusing, roles, settling
 from tftrt_ext.partition.regions import Terms, computing, partition
 from tftrt_ext.partition.sharing import share_sizes
 from tftrt_ext.savedmodel import control_flow, xla
 from tftrt_ext.savedmodel.analysis import Analysis, analyse
 from tftrt_ext.savedmodel.entry import Entry, Layout
+from tftrt_ext.savedmodel.flat import Flat
 from tftrt_ext.savedmodel.folding import Folder
 from tftrt_ext.savedmodel.graph_layout import GraphLayout
 from tftrt_ext.savedmodel.object_layout import ObjectLayout
 from tftrt_ext.savedmodel.source import Source
 from tftrt_ext.savedmodel.splice import Placement, constants_of, fallback_weights
+from tftrt_ext.savedmodel.wholes import Wholes
 
 Ranks = Mapping[str, Mapping[str, int]]
 """By signature and input name."""
@@ -183,12 +185,23 @@ def without_segments(
     )
 
 
+def _without_engines(function: FunctionPlan, reason: str) -> FunctionPlan:
+    why = {name: reason for at in function.placements for name in at.region.nodes}
+    bodies = {
+        node: tuple(_without_engines(body, reason) for body in inner)
+        for node, inner in function.bodies.items()
+    }
+    reasons = {**function.reasons, **why}
+    return dataclasses.replace(function, placements=(), reasons=reasons, bodies=bodies)
+
+
 class _Planner:
     def __init__(self, source: Source, policy: Policy, *, trust_shapes: bool) -> None:
         self._library = source.library
         self._policy = policy
         self._trust_shapes = trust_shapes
         self._folder = Folder()
+        self._wholes = Wholes(self._library, self._folder)
         self._digests: dict[int, tuple[np.ndarray, str]] = {}
         self._lowered: dict[str, tuple[Segment, list[int]]] = {}
         """By content: the segment, and the place of each of its inputs among the region's."""
@@ -197,23 +210,34 @@ class _Planner:
         return [segment for segment, _ in self._lowered.values()]
 
     def plan(
-        self, entry: Entry, label: str, shapes: Mapping[str, Shape], *, is_body: bool = False
+        self,
+        entry: Entry,
+        label: str,
+        shapes: Mapping[str, Shape],
+        *,
+        is_body: bool = False,
+        carried: Collection[str] = (),
     ) -> FunctionPlan:
-        analysis = analyse(
-            entry.flat, entry.values, shapes, self._folder, trust_shapes=self._trust_shapes
-        )
+        """`carried` are the arguments of a loop's body that change from step to step."""
+
+        def analysed(flat: Flat) -> Analysis:
+            trusts = self._trust_shapes
+            return analyse(flat, entry.values, shapes, self._folder, trust_shapes=trusts)
+
+        analysis, broken = loops.with_wholes(entry.flat, analysed, self._wholes, self._wish)
         analysis = checks.with_messages(analysis)
         graph = analysis.graph
-        refusals = {**lowering.refusals(graph), **analysis.pinned}
+        refusals = {**lowering.refusals(graph), **broken, **analysis.pinned}
+        if self._policy.settles:
+            refusals |= loops.moving_slices(graph, carried)
         bodies = {}
         for node in graph.nodes.values():
-            if node.op in self._policy.denied_ops:
-                refusals[node.name] = "its op is in TF_TRT_OP_DENYLIST"
-            elif refusing.is_named(node, self._policy.kept):
-                refusals[node.name] = refusing.KEPT
-            elif node.op in control_flow.KINDS:
+            if wish := self._wish(node):
+                refusals[node.name] = wish
+            elif node.op in control_flow.KINDS and PARTS not in node.attrs:
                 bodies[node.name] = self._bodies(analysis, node.name, entry.signature, label)
-                refusals[node.name] = "control flow runs in TensorFlow; its bodies are converted"
+                is_stepped = any(f.placements for body in bodies[node.name] for f in body.walk())
+                refusals[node.name] = loops.reason(broken.get(node.name), is_stepped)
         closed = [name for name in refusals if not bodies.get(name)]
         blocked = refusing.blocked(analysis.flat, closed, self._library)
         refusals |= {name: reason for name, (_, reason) in blocked.items()}
@@ -233,6 +257,12 @@ class _Planner:
             {name: op for name, (op, _) in blocked.items()},
         )
 
+    def _wish(self, node: Node) -> str | None:
+        """How the user has asked for the node to stay in TensorFlow."""
+        if node.op in self._policy.denied_ops:
+            return "its op is in TF_TRT_OP_DENYLIST"
+        return refusing.KEPT if refusing.is_named(node, self._policy.kept) else None
+
     def _bodies(
         self, analysis: Analysis, node: str, signature: str, label: str
     ) -> tuple[FunctionPlan, ...]:
@@ -240,8 +270,8 @@ class _Planner:
         flats = {name: self._library.inlined(name) for name in control_flow.body_names(op)}
         if any(map(xla.needs_xla, flats.values())):
             return ()
-        if xla.is_compiled(op.attr):
-            flats = {name: xla.marked(flat) for name, flat in flats.items()}
+        is_loop = control_flow.is_loop(op)
+        flats = {name: xla.marked_body(flat, op, is_loop=is_loop) for name, flat in flats.items()}
         plans = []
         for index, name in enumerate(control_flow.body_names(op)):
             fixed = control_flow.fixed_args(op, flats[name])
@@ -253,9 +283,13 @@ class _Planner:
                 and spec.dtype not in ("resource", "variant")
                 and flats[name].spec(Ref(arg)).shape is None
             }
-            part = "body" if control_flow.is_loop(op) else f"branch {index}"
+            part = "body" if is_loop else f"branch {index}"
             body = Entry(name, signature, flats[name], values, {})
-            plans.append(self.plan(body, f"{label} > {node} > {part}", shapes, is_body=True))
+            title, carried = f"{label} > {node} > {part}", set(flats[name].args) - fixed.keys()
+            plans.append(self.plan(body, title, shapes, is_body=True, carried=carried))
+        steps = [(f.analysis.graph, at.region) for f in plans[0].walk() for at in f.placements]
+        if is_loop and self._policy.thrifty and not loops.is_heavy(steps):
+            return (_without_engines(plans[0], loops.LIGHT),)
         return tuple(plans)
 
     def _terms(self, analysis: Analysis, refusals: Mapping[str, str], is_body: bool) -> Terms:

@@ -136,7 +136,7 @@ class _Cut:
 
     def _objection(self, nodes: Sequence[Node]) -> str | None:
         graph, least = self._graph, self._terms.minimum_size
-        size = sum(node.op not in roles.FREE for node in nodes)
+        size = sum(n.op not in roles.FREE for node in nodes for n in (node, *node.inner_nodes()))
         if size < max(least, 1):
             return f"its segment has {size} of the {least} nodes that minimum_segment_size asks"
         names = {node.name for node in nodes}

@@ -57,7 +57,7 @@ _SAFE_IN_HALF = (
     | op_types(
         "Abs Add AveragePool BatchNormalization Cast Clip Concat DequantizeLinear Div Elu "
         "GlobalAveragePool GlobalMaxPool HardSwish LeakyRelu Max MaxPool Min Mul Neg Pad PRelu "
-        "QuantizeLinear ReduceMax ReduceMean ReduceMin Relu Resize Selu Sub Sum Where"
+        "QuantizeLinear ReduceMax ReduceMean ReduceMin Relu Resize Selu Sub Sum Where GRU LSTM Scan"
     )
 )
 _GROWING = op_types("Cosh Exp Pow Sinh")
@@ -127,6 +127,10 @@ def requested(facts: Facts) -> Pins:
 
 def exact(facts: Facts) -> Pins:
     wanted: dict[ir.Value, str] = {}
+    for scan in (node for node in facts.nodes if node.op_type == "Scan"):
+        states = len(scan.inputs) - scan.attributes["num_scan_inputs"].as_int()
+        carried = _body(scan).outputs[:states]
+        wanted |= dict.fromkeys(carried, "a loop would add up its rounding errors")
     for node in reversed(facts.nodes):
         reason = _why_exact(node, facts)
         if reason is None and node.op_type not in PRODUCTS | BOUNDED:
@@ -139,9 +143,13 @@ def exact(facts: Facts) -> Pins:
     yield from ((value, wanted[value]) for value in facts.inputs if value in wanted)
 
 
+def _body(scan: ir.Node) -> ir.Graph:
+    return scan.attributes["body"].as_graph()
+
+
 def _why_exact(node: ir.Node, facts: Facts) -> str | None:
     if "keep_float32" in node.metadata_props:
-        return "it computes sizes, indices or boxes"
+        return "it computes sizes, indices, boxes or a spectrum"
     if not activations(node):
         return None
     if node.op_type == "Cast":
@@ -292,7 +300,21 @@ def norms(facts: Facts) -> Pins:
             yield node, "it computes a norm's statistics"
 
 
-RULES = (requested, exact, out_of_range, statistics, too_small, unknown_ops)
+def gated_units(facts: Facts) -> Pins:
+    """Where types are strong, the parser's own FP32 constant does not go with 16-bit operands."""
+    for node in facts.nodes:
+        if node.op_type == "GRU":
+            yield node, "TensorRT 10's parser reads a GRU only in FP32"
+
+
+def loops(facts: Facts) -> Pins:
+    """The other rules do not follow a tensor into a body, and no data shows its range there."""
+    for node in facts.nodes:
+        if node.op_type == "Scan" and PIN in node.metadata_props:
+            yield from ((inner, node.metadata_props[PIN]) for inner in _body(node))
+
+
+RULES = (requested, exact, out_of_range, statistics, too_small, unknown_ops, loops)
 
 
 def pins(model: ir.Model) -> dict[ir.Node | ir.Value, str]:

@@ -67,6 +67,8 @@ def find_layers(model: ir.Model) -> list[Layer]:
 def as_layer(node: ir.Node) -> Layer | None:
     if node.op_type not in PRODUCTS - {"Einsum"} or node.outputs[0].dtype not in (FLOAT, FLOAT16):
         return None
+    if "keep_float32" in node.metadata_props:  # Such as a Fourier transform.
+        return None
     for index in (1,) if node.op_type.startswith("Conv") else (1, 0):
         weights = constant(operand(node, index))
         if weights is None and _is_quantized_constant(operand(node, index)):

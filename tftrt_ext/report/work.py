@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from tftrt_ext.core.graph import Node, Ref, TensorSpec
+from tftrt_ext.core.graph import Function, Graph, Node, Ref, TensorSpec
 from tftrt_ext.partition.planning import FunctionPlan
 from tftrt_ext.savedmodel import shapes as inference
 from tftrt_ext.savedmodel.flat import Flat
@@ -58,10 +58,12 @@ def _with_inputs(function: FunctionPlan, shapes: InputShapes) -> Flat:
     return inference.infer(flat.but(ops=ops), graph.constants, set(function.analysis.pinned))
 
 
-def _count(node: Node, flat: Flat) -> int:
+def _count(node: Node, flat: Flat | Graph) -> int:
     def dims(ref: Ref) -> list[int]:
         return [1 if dim is None else dim for dim in flat.spec(ref).shape or (1, 1)]
 
+    if bodies := [value.graph for value in node.attrs.values() if isinstance(value, Function)]:
+        return sum(_count(inner, body) for body in bodies for inner in body.nodes.values())
     operands = node.inputs
     outputs = math.prod(dims(Ref(node.name))) if node.outputs else 0
     if node.op in _CONVOLUTIONS:
@@ -70,6 +72,8 @@ def _count(node: Node, flat: Flat) -> int:
         return outputs * math.prod(dims(operands[1])[:2])
     if node.op in _TRANSPOSED:
         return math.prod(dims(operands[2])) * math.prod(dims(operands[1])[:-1])
+    if node.op in ("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3"):
+        return math.prod(dims(operands[3]))
     if node.op in _MATRIX_PRODUCTS:
         transposed = node.attrs.get("transpose_a") or node.attrs.get("adj_x")
         return outputs * dims(operands[0])[-2 if transposed else -1]

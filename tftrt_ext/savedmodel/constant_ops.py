@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from tftrt_ext.core.graph import Ref, TensorSpec
-from tftrt_ext.savedmodel import attrs
+from tftrt_ext.savedmodel import attrs, xla
 from tftrt_ext.savedmodel.flat import Names, Op
 
 HANDLE_GATHERS = ("ResourceGather", "ResourceGatherNd")
@@ -25,6 +25,7 @@ def on_values(op: Op, last_input: TensorSpec, names: Names) -> list[Op]:
     if op.op not in HANDLE_GATHERS:
         return [op]
     attr = {"Tparams": op.attr["dtype"], "Tindices": attrs.of_type(last_input.dtype)}
+    attr |= {key: value for key, value in op.attr.items() if key == xla.MARK}
     if op.op == "ResourceGatherNd":
         return [op.but(op="GatherNd", attr=attr)]
     batch_dims = op.get("batch_dims")

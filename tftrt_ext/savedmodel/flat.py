@@ -29,6 +29,8 @@ class Op:
     device: str = ""
     type_info: Any = None
     """The node's full type, or an argument's ArgDef. It says what is inside a list or handle."""
+    functions: Mapping[str, Flat] = field(default_factory=dict)
+    """By attribute, the functions that enter the library only when the node is written."""
 
     def but(self, **changes: Any) -> Op:
         return dataclasses.replace(self, **changes)
@@ -53,6 +55,7 @@ class Op:
             or op_def.is_stateful
             or any(arg.is_ref for arg in op_def.input_arg)
             or any(attrs.functions_in(self.attr))
+            or self.functions
         )
 
 

@@ -45,7 +45,7 @@ class GraphLayout:
         infos = self._graph.signature_def[key].inputs
         fed = set(_refs(infos))
         values: dict[str, np.ndarray] = {
-            arg: self._source.value(self._keys[ref.node])
+            arg: self._value(*self._keys[ref.node])
             for arg, ref in self._outside[key].items()
             if ref.node in self._keys and ref not in self._written and ref not in fed
         }
@@ -54,6 +54,14 @@ class GraphLayout:
             name: args[protos.graph_ref(info.name)] for name, info in infos.items() if info.name
         }
         return Entry(key, key, self._flats[key], values, inputs)
+
+    def _value(self, key: str, part: str) -> np.ndarray:
+        """A partitioned variable is stored whole. A `part` reads like "32 64 16,16:-"."""
+        if not part:
+            return self._source.value(key)
+        cuts = (cut.partition(",") for cut in part.split()[-1].split(":"))
+        index = tuple(slice(int(a), int(a) + int(n)) if n else slice(None) for a, _, n in cuts)
+        return self._source.value(key)[index]
 
     def _signature(self, key: str) -> Flat:
         signature = self._graph.signature_def[key]
@@ -98,7 +106,7 @@ class GraphLayout:
         flat = Flat(tuple(self._outside[key]), in_order(body), results, effects)
         return inline(flat, self._source.library.inlined)
 
-    def _checkpoint_keys(self) -> dict[str, str]:
+    def _checkpoint_keys(self) -> dict[str, tuple[str, str]]:
         """The checkpoint's name for each numeric variable, as the saver's restore ops tell it."""
         keys = {}
         for op in self._ops.values():
@@ -112,8 +120,8 @@ class GraphLayout:
                 lists = [self._ops[ref.node] for ref in restore.inputs[1:]]
                 if all(source.op == "Const" for source in lists):
                     key, part = (source.get("value")[value.port].decode() for source in lists)
-                    if not part and self._source.has_value(key):
-                        keys[variable.node] = key
+                    if self._source.has_value(key):
+                        keys[variable.node] = key, part
         return keys
 
     def install(

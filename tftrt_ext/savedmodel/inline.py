@@ -17,13 +17,22 @@ def has_tf1_control_flow(flat: Flat) -> bool:
     return any(op.op in _TF1_CONTROL_FLOW for op in flat.ops.values())
 
 
+def has_twin(function: Flat) -> bool:
+    """Whether Grappler may swap it for another, as it gives tf-keras's LSTM and GRU to cuDNN."""
+    return "api_implements" in function.attr
+
+
 def inline(flat: Flat, inlined: Callable[[str], Flat]) -> Flat:
     """`inlined` gives a function of the library, with its own calls inlined."""
     if has_tf1_control_flow(flat):
         # There a node's frame and branch follow from its edges, so those stay as they are.
         return flat.but(ops={name: _clean(op) for name, op in flat.ops.items()})
     calls = {name: inlined(op.get("f")) for name, op in flat.ops.items() if op.op in CALLS}
-    calls = {k: f for k, f in calls.items() if not (xla.needs_xla(f) or has_tf1_control_flow(f))}
+    calls = {
+        name: callee
+        for name, callee in calls.items()
+        if not (xla.needs_xla(callee) or has_tf1_control_flow(callee) or has_twin(callee))
+    }
     names = Names(flat.ops)
     ops: dict[str, Op] = {}
     tensors: dict[Ref, Ref] = {}

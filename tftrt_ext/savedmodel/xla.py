@@ -1,62 +1,144 @@
-"""Keep XLA for the single ops that need it, since a converted function as a whole loses it.
+"""What XLA compiled stays compiled wherever its original ops answer.
 
-A `jit_compile=True` function can hold ops that TensorFlow's own CPU kernels refuse. Keras relies on
-that for grouped convolutions. Inlining marks such ops, so that they can still join a segment.
-Wherever one is written out as an original op, it gets a compiled function of its own.
+An engine node cannot run inside a `jit_compile=True` function, so inlining marks each of its ops
+instead. When a function is written, the marked ops that are left in it are gathered into compiled
+calls. That keeps a fallback as fast as the source, and some ops need it: Keras relies on XLA for
+grouped convolutions, which TensorFlow's own CPU kernels refuse.
 """
 
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tftrt_ext.savedmodel import attrs
-from tftrt_ext.savedmodel.flat import ARG, Flat, Op, call, function_of
+from tftrt_ext.savedmodel import attrs, gathering
+from tftrt_ext.savedmodel.flat import ARG, Flat, Op
 from tftrt_ext.savedmodel.tf_internals import registered_kernels
 
 MUST_COMPILE = "_XlaMustCompile"
-_MARK = "_tftrt_was_compiled"
+MARK = "_tftrt_was_compiled"
+"""Its value says whether the op may be compiled together with others."""
+_SIZED_BY_DATA = ("DynamicPartition", "NonMaxSuppression", "Unique", "Where")
+_IDLE = ("ExpandDims", "Identity", "ReadVariableOp", "Reshape", "Squeeze")
+_RUN_ALONE = ("XlaCallModule", "XlaDynamicSlice", "XlaDynamicUpdateSlice")
+"""Their kernels call XLA themselves."""
 _TAKE_ANY_LAYOUT = ("BiasAdd", "FusedBatchNorm")
 
 
 def needs_xla(flat: Flat) -> bool:
     """Whether the function has ops that only XLA can run."""
-    return any(op.op.startswith("Xla") and op.op != "XlaCallModule" for op in flat.ops.values())
+    return any(op.op.startswith("Xla") and op.op not in _RUN_ALONE for op in flat.ops.values())
 
 
 def is_compiled(attr: attrs.Attrs) -> bool:
     """Whether a function, a call, or a loop or branch with these attributes ran under XLA."""
-    return _MARK in attr or (MUST_COMPILE in attr and attr[MUST_COMPILE].b)
+    return MARK in attr or (MUST_COMPILE in attr and attr[MUST_COMPILE].b)
 
 
-def marked(flat: Flat) -> Flat:
-    """For a function that ran under XLA. Loops and branches carry the mark on to their bodies."""
-    changed = {
-        name: op.but(attr={**op.attr, _MARK: attrs.of_bool(True)})
-        for name, op in flat.ops.items()
-        if any(attrs.functions_in(op.attr)) or (op.is_pure and _cpu_may_refuse(op, flat))
-    }
-    return flat.but(ops={**flat.ops, **changed})
+def marked(flat: Flat, *, together: bool = True) -> Flat:
+    """For a function that ran under XLA. Loops and branches carry the mark on to their bodies.
+
+    XLA compiles anew for each shape and each bound of a slice. Within one program it can leave
+    those open, but not for a part that is called alone. So an op is not compiled `together` with
+    others in a loop's body, or after an op whose result has a size that depends on data.
+    """
+    ops = dict(flat.ops)
+    unsized: set[str] = set()
+    for name, op in flat.ops.items():
+        if op.op.startswith(_SIZED_BY_DATA) or any(ref.node in unsized for ref in op.inputs):
+            unsized.add(name)
+        if op.op not in (ARG, "Const"):
+            mark = attrs.of_bool(together and name not in unsized)
+            ops[name] = op.but(attr={**op.attr, MARK: mark})
+    return flat.but(ops=ops)
+
+
+def marked_body(flat: Flat, node: Op, *, is_loop: bool) -> Flat:
+    if not is_compiled(node.attr):
+        return flat
+    return marked(flat, together=not is_loop and _goes_together(node))
 
 
 def without_marks(flat: Flat, add: Callable[[str, Flat], str]) -> Flat:
-    """Each marked op becomes a call. `add` stores the function, and returns its name."""
-    ops = dict(flat.ops)
+    """Ready to be written, with the marked ops in compiled calls.
+
+    `add` stores a function that is not in the library yet, and returns its name.
+    """
+    if any(MARK in op.attr for op in flat.ops.values()):
+        flat = flat.pruned()
+        for groups in (_loops, _stages, _single_ops):
+            for members in groups(flat):
+                flat = _compiled(flat, members)
+    ops = {}
     for name, op in flat.ops.items():
-        if _MARK not in op.attr:
-            continue
-        ops[name] = op = op.but(attr={k: v for k, v in op.attr.items() if k != _MARK})
-        if op.is_pure:
-            args = [Op(f"x{i}", ARG, outputs=(flat.spec(ref),)) for i, ref in enumerate(op.inputs)]
-            alone = Op("op", op.op, tuple(arg.refs[0] for arg in args), op.attr, op.outputs)
-            settings = dict.fromkeys((MUST_COMPILE, "_noinline"), attrs.of_bool(True))
-            function = function_of(args, [alone], alone.refs).but(attr=settings)
-            given = {arg.refs[0]: arg.outputs[0] for arg in args}
-            new = call(name, add("tftrt_compiled", function), given, op.outputs)
-            attr = {**new.attr, MUST_COMPILE: attrs.of_bool(True)}
-            ops[name] = op.but(op=new.op, attr=attr)
+        attr = dict(_unmarked(op).attr)
+        for key, function in op.functions.items():
+            wish = "tftrt_compiled" if is_compiled(function.attr) else "tftrt_part"
+            attr[key] = attrs.of_function(add(wish, without_marks(function, add)))
+        ops[name] = op.but(attr=attr, functions={})
     return flat.but(ops=ops)
+
+
+def _goes_together(op: Op) -> bool:
+    return MARK in op.attr and op.attr[MARK].b
+
+
+def _loops(flat: Flat) -> list[list[str]]:
+    """Each with its lists, which can pass neither into a compiled function nor out of one."""
+    found: list[list[str]] = []
+    for name, op in flat.ops.items():
+        if op.op.endswith("While") and not any(name in group for group in found):
+            members = gathering.joined(flat, name, ["variant"])
+            is_marked = all(MARK in flat.ops[member].attr for member in members)
+            is_closed = not any(
+                ref.node in members and flat.spec(ref).dtype == "variant" for ref in flat.results
+            )
+            if is_marked and is_closed and gathering.is_convex(flat, members):
+                found.append([member for member in flat.ops if member in members])
+    return found
+
+
+def _stages(flat: Flat) -> list[list[str]]:
+    """The largest groups that need nothing from outside once they have begun."""
+
+    def fits(op: Op) -> bool:
+        dtypes = {flat.spec(ref).dtype for ref in (*op.inputs, *op.refs)}
+        return _goes_together(op) and dtypes.isdisjoint(("string", "variant"))
+
+    inside = {name for name, op in flat.ops.items() if fits(op)}
+    stage: dict[str, int] = {}
+    groups = defaultdict(list)
+    for name, op in flat.ops.items():
+        earlier = (stage.get(n, 0) + ((n in inside) != (name in inside)) for n in op.needs)
+        stage[name] = max(earlier, default=0)
+        if name in inside:
+            groups[stage[name]].append(name)
+    return [group for group in groups.values() if sum(_works(flat.ops[n]) for n in group) > 1]
+
+
+def _works(op: Op) -> bool:
+    """XLA gains nothing on sizes, nor on one op alone."""
+    return op.op not in _IDLE and any("float" in spec.dtype for spec in op.outputs)
+
+
+def _single_ops(flat: Flat) -> list[list[str]]:
+    marked_ops = (op for op in flat.ops.values() if MARK in op.attr and op.is_pure)
+    return [[op.name] for op in marked_ops if _cpu_may_refuse(op, flat)]
+
+
+def _compiled(flat: Flat, members: Sequence[str]) -> Flat:
+    flat = flat.but(ops={**flat.ops, **{name: _unmarked(flat.ops[name]) for name in members}})
+    flat, _ = gathering.outlined(flat, members, members[-1])
+    call, must = flat.ops[members[-1]], {MUST_COMPILE: attrs.of_bool(True)}
+    function = call.functions["f"].but(attr=must | {"_noinline": attrs.of_bool(True)})
+    call = call.but(attr={**call.attr, **must}, functions={"f": function})
+    return flat.but(ops={**flat.ops, call.name: call})
+
+
+def _unmarked(op: Op) -> Op:
+    return op.but(attr={key: value for key, value in op.attr.items() if key != MARK})
 
 
 def _cpu_may_refuse(op: Op, flat: Flat) -> bool:

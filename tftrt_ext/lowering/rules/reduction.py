@@ -11,8 +11,8 @@ import numpy as np
 
 from tftrt_ext.lowering import arrays, dims, layout
 from tftrt_ext.lowering.builder import Builder
-from tftrt_ext.lowering.emit import PORT
 from tftrt_ext.lowering.registry import lowers
+from tftrt_ext.lowering.rules.indexing import gather_batched
 from tftrt_ext.lowering.sizes import truncate_divide
 from tftrt_ext.lowering.value import (
     FLOATS,
@@ -27,6 +27,7 @@ from tftrt_ext.lowering.value import (
 )
 
 _MAX_K = 3840
+_LONGEST_RANKED = 1024
 _PRODUCT_ROUNDS = 16
 
 
@@ -174,18 +175,37 @@ def arg_min(graph: Builder, x: Value, dimension: Value, *, output_type: str) -> 
     return _first_extreme(x, dimension, False, output_type)
 
 
-@lowers("TopKV2", dtypes=FLOATS)
+@lowers("TopKV2", dtypes=NUMBERS)
 def top_k(
     graph: Builder, x: Value, k: Value, *, sorted: bool, index_type: str = "int32"
 ) -> tuple[Value, Value]:
-    """`k` must be a constant, from 1 to 3840. The result is always sorted."""
-    (count,) = ints_of(k, "k")
-    if not 1 <= count <= _MAX_K:
+    """`k` must be from 1 to 3840. Integers take rows of up to 1024. The result is always sorted."""
+    (count,) = graph.shapes.of(k)
+    if isinstance(count, int) and not 1 <= count <= _MAX_K:
         raise Unsupported(f"TensorRT needs k from 1 to {_MAX_K}, not {count}")
-    graph.require(count, "<=", x.shape[-1])
-    shape = (*x.shape[:-1], count)
-    values = graph.add("TopK", [x, graph.constant([count], "int64")], shape, axis=x.rank - 1)
-    return values, arrays.cast(graph.add(PORT, [values], shape, "int64"), index_type)
+    for low, high in ((1, count), (count, _MAX_K), (count, x.shape[-1])):
+        graph.require(low, "<=", high)
+    last, shape = x.rank - 1, (*x.shape[:-1], count)
+    keys = x if x.dtype in FLOATS else _standings(x)
+    kinds = [(keys.dtype, shape), ("int64", shape)]
+    values, indices = graph.add_many("TopK", [keys, graph.shapes.tensor([count])], kinds, axis=last)
+    if keys is not x:
+        values.float32_only = True
+        values = gather_batched(x, indices, last, last)
+    return values, arrays.cast(indices, index_type)
+
+
+def _standings(x: Value) -> Value:
+    """How many of its row each integer beats. TensorRT's TopK would round the integers to floats,
+    and promises nothing about ties, which the earlier one wins."""
+    size = x.shape[-1]
+    if isinstance(size, int) and size > _LONGEST_RANKED:
+        raise Unsupported(f"a row of integers must have at most {_LONGEST_RANKED} elements")
+    x.graph.require(size, "<=", _LONGEST_RANKED)
+    own, other = layout.unsqueeze(x, x.rank), layout.unsqueeze(x, x.rank - 1)
+    place = arrays.iota(x, size)
+    beats = (own > other) | (arrays.equal(own, other) & (layout.unsqueeze(place, 1) < place))
+    return arrays.cast(arrays.reduce("ReduceSum", arrays.cast(beats, "int32"), [x.rank]), "float32")
 
 
 @lowers("Cumsum", dtypes=NUMBERS)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from tftrt_ext.precision import guards
 from tftrt_ext.precision.job import Job
 from tftrt_ext.precision.passes import Pass
-from tftrt_ext.precision.targets import clips, fused, narrow, non_finite, tensorrt_8
+from tftrt_ext.precision.targets import clips, fused, loops, narrow, non_finite, tensorrt_8
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,13 @@ class Target:
     float32_nodes: Callable[[ir.Model], tuple[str, ...]] = lambda model: ()
 
 
-_STRONG = [fused.scale_queries, guards.pin(*guards.RULES, guards.norms), narrow.narrow]
+_STRONG = [
+    fused.scale_queries,
+    guards.pin(*guards.RULES, guards.norms, guards.gated_units),
+    narrow.narrow,
+    loops.narrow_sequences,
+    loops.hold_casts_back,
+]
 
 TARGETS = (
     Target("strong", _STRONG),

@@ -1,0 +1,60 @@
+"""Decoders that write into a cache, and exports that only XLA can read."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+
+from benchmarks import library
+from benchmarks.models import randomize
+from tests import nets, support
+from tests.lowering.test_loops import BACKENDS, left_out
+from tests.nets import normal
+
+
+def test_a_model_with_slice_update_is_one_engine(tmp_path):
+    given = keras.Input((8, 32))
+    x = keras.layers.Dense(32, "relu")(given)
+    update = keras.layers.Lambda(
+        lambda x: keras.ops.slice_update(x, [0, 3, 0], x[:, :1] * 2), output_shape=(8, 32)
+    )
+    model = keras.Model(given, keras.layers.Dense(4)(update(x)))
+    randomize(model)
+    model.export(str(source := tmp_path / "model"), verbose=False)
+    batches = [normal(2, 8, 32), normal(5, 8, 32)]
+    converted = support.convert(source, batches, require_full_conversion=True)
+    support.assert_same_on_engines(source, converted, batches, nodes=1)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_gpt2_generates_the_same_tokens_with_an_engine_call_a_step(backend, tmp_path, monkeypatch):
+    pytest.importorskip("keras_hub")
+    monkeypatch.setenv("TFTRT_EXT_BACKEND", backend)
+    library.build(library.GENERATOR, library.TINY).save(source := tmp_path / "model")
+    seen, unseen = (
+        library.request(library.GENERATOR, library.TINY, 2, 12, seed=seed) for seed in (0, 1)
+    )
+    seen["mask"][:, :8] = 1  # So the other request takes steps that this one has not.
+    converted = support.convert(source, [seen], allow_build_at_runtime=False)
+    assert not any(x.is_shape for s in support.segments_of(converted) for x in s.inputs)
+    tokens = support.call(source, unseen)["output"]
+    assert len(np.unique(tokens[unseen["mask"] == 0])) > 3
+    counts = support.assert_same_on_engines(source, converted, [unseen], atol=0, rtol=0)
+    steps = 12 - unseen["mask"].sum(1).min()
+    assert counts.engine_runs == steps + 1
+
+
+def test_an_export_from_jax_is_named_with_a_way_out(tmp_path):
+    """The op as jax2tf writes it. Its program is never read."""
+    kernel = nets.weight(8, 8)
+
+    def serve(x):
+        (y,) = xla.call_module(
+            [nets.dense(x, kernel)], module=b"", Tout=[tf.float32], Sout=[x.shape], version=9
+        )
+        return y
+
+    source = support.save_function(tmp_path / "model", serve, nets.ROWS, kernel=kernel)
+    reason = left_out(support.convert(source))["XlaCallModule"]
+    assert "JAX" in reason and "native_serialization=False" in reason
