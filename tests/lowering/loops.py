@@ -49,6 +49,13 @@ def appending(x):
     return tf.raw_ops.TensorListStack(input_handle=seen, **kind)
 
 
+def indexing(x, h):
+    def body(i, y):
+        return i + 1, step(y, x[:, i] - x[:, i - 1, ::-1])
+
+    return tf.while_loop(lambda i, _: i < tf.shape(x)[1], body, (1, h))[1]
+
+
 def nested(x):
     def row(steps):
         return tf.scan(lambda total, item: total * 0.5 + item, steps, tf.zeros(8))
@@ -68,6 +75,7 @@ LOOPS = [
     Case("counting in twos", counting_in_twos, SERIES),
     Case("growing list", growing_list, STATE),
     Case("appending", appending, STATE),
+    Case("indexing by the counter", indexing, SERIES, STATE),
     Case("nested loops", nested, SERIES),
     Case(
         "steps by an input",

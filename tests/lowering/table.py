@@ -1006,8 +1006,13 @@ SIGNALS = [
 
 RANKS = [
     Case("top k of large integers", lambda x: tf.math.top_k(x, 5), LARGE),
-    Case("top k of tied integers", lambda x: tf.math.top_k(tf.cast(x, "int64"), 5), TIES),
+    Case("top k of tied integers", lambda x: tf.math.top_k(x, 5), Tensor("b h 5", "int64", 0, 3)),
     Case("top k by a size", lambda x: tf.math.top_k(x, tf.shape(x)[2] - 2), CUBE),
+    Case(
+        "argmax of Keras",
+        lambda x: (keras.ops.argmax(x, 1), keras.ops.argmin(x, 1)),
+        Tensor("b 3", among=(-0.0, 0.0, -1, 0.0, -0.0, 2, 0.0, -0.0, 0.0)),
+    ),
     Case("top k by an input", tf.math.top_k, X, Sizes(lambda b, h, w: b)),
 ]
 

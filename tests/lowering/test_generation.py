@@ -9,7 +9,7 @@ from tensorflow.compiler.tf2xla.python import xla
 from benchmarks import library
 from benchmarks.models import randomize
 from tests import nets, support
-from tests.lowering.test_loops import BACKENDS, left_out
+from tests.lowering.test_loops import BACKENDS, left_out, use
 from tests.nets import normal
 
 
@@ -30,7 +30,7 @@ def test_a_model_with_slice_update_is_one_engine(tmp_path):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_gpt2_generates_the_same_tokens_with_an_engine_call_a_step(backend, tmp_path, monkeypatch):
     pytest.importorskip("keras_hub")
-    monkeypatch.setenv("TFTRT_EXT_BACKEND", backend)
+    use(backend, monkeypatch)
     library.build(library.GENERATOR, library.TINY).save(source := tmp_path / "model")
     seen, unseen = (
         library.request(library.GENERATOR, library.TINY, 2, 12, seed=seed) for seed in (0, 1)
@@ -42,7 +42,7 @@ def test_gpt2_generates_the_same_tokens_with_an_engine_call_a_step(backend, tmp_
     assert len(np.unique(tokens[unseen["mask"] == 0])) > 3
     counts = support.assert_same_on_engines(source, converted, [unseen], atol=0, rtol=0)
     steps = 12 - unseen["mask"].sum(1).min()
-    assert counts.engine_runs == steps + 1
+    assert counts.engine_runs == steps + 1 and backend in str(counts.backends)
 
 
 def test_an_export_from_jax_is_named_with_a_way_out(tmp_path):

@@ -25,6 +25,11 @@ CASES = {case.name: case for case in (*loops.LOOPS, *loops.RECURRENT, *loops.CUD
 BACKENDS = ["onnxruntime", pytest.param("tensorrt", marks=pytest.mark.gpu)]
 
 
+def use(backend, monkeypatch):
+    if backend == "onnxruntime":  # Where there is a GPU, TensorRT is the default.
+        monkeypatch.setenv("TFTRT_EXT_BACKEND", backend)
+
+
 def ops_of(folder, form="float"):
     models = [segment.forms[form].model for segment in support.segments_of(folder)]
     return collections.Counter(node.op_type for model in models for node in model.graph.all_nodes())
@@ -75,14 +80,13 @@ def ids(count, length):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_tf_keras_layers_take_one_engine_call(backend, tmp_path, monkeypatch):
-    monkeypatch.setenv("TFTRT_EXT_BACKEND", backend)
-    with tf.device("CPU:0"):
-        source = tf_keras_layers(tmp_path / "model")
+    use(backend, monkeypatch)
+    source = tf_keras_layers(tmp_path / "model")
     converted = support.convert(source, [ids(1, 2), ids(4, 20)])
     ops = ops_of(converted)
     assert (ops["LSTM"], ops["GRU"], ops["Scan"]) == (1, 1, 3)
     counts = support.assert_same_on_engines(source, converted, [ids(3, 11)], atol=1e-4)
-    assert counts.engine_runs == 1
+    assert counts.engine_runs == 1 and backend in str(counts.backends)
 
     with support.counting() as counts:
         support.assert_close(*(support.call(m, ids(5, 30)) for m in (converted, source)), atol=1e-4)
@@ -240,13 +244,67 @@ def test_a_sum_that_a_loop_carries_stays_in_float32(tmp_path):
     assert [name for op, name in types if op == "Add"][-1] == "FLOAT"
 
 
-def worst_error(suite, converted):
+def worst_error(suite, converted, backend):
     with support.counting() as counts:
         outputs = sorted(support.call(converted, suite.batch(UNSEEN[0])).items())
     counts.assert_on_engines(nodes=1)
+    assert backend in str(counts.backends)
     expected = [y for case in suite.cases for y in case.expected(UNSEEN[0])]
     pairs = zip(outputs, expected, strict=True)
     return max(support.relative_error(actual, wanted) for (_, actual), wanted in pairs)
+
+
+def save_lstm(folder, dtype="float32"):
+    layers = keras.layers
+    model = keras.Sequential(
+        [
+            keras.Input((None, 8)),
+            layers.Masking(),
+            layers.Dense(32, "relu", dtype=dtype),
+            layers.LSTM(32, use_cudnn=False, dtype=dtype),
+            layers.Dense(32, dtype=dtype),
+        ]
+    )
+    randomize(model)
+    model.export(str(folder), verbose=False)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        ("float32", {"precision_mode": "INT8"}),
+        ("float32", {"precision_mode": "INT8", "max_error": 0.05}),
+        ("float32", {"use_dynamic_shape": False}),
+        ("mixed_float16", {}),
+    ],
+)
+def test_a_masked_lstm_under_other_settings(dtype, options, tmp_path):
+    source, x = save_lstm(tmp_path / "model", dtype), normal(4, 9, 8)
+    x[0, 5:] = 0
+    converted = support.convert(source, [x], **options)
+    (segment,) = support.segments_of(converted)
+    assert segment.precision == options.get("precision_mode", "FP32")
+    with support.counting() as counts:
+        actual, expected = (next(iter(support.call(m, x).values())) for m in (converted, source))
+    assert (counts.engine_runs, counts.fallback_runs) == (1, 0)
+    assert support.relative_error(actual, expected) < 0.05
+    work = tftrt_ext.report.read(converted)["multiply_adds"]
+    assert work["in_engines"] == work["total"] > 4 * 32 * 64
+
+
+def test_a_loop_can_race_its_original_ops_and_be_converted_again(tmp_path):
+    source, x = save_lstm(tmp_path / "model"), normal(4, 9, 8)
+    raced = support.convert(source, [x], never_slower=True)
+    support.assert_close(support.call(raced, x), support.call(source, x))
+    again = support.convert(support.convert(raced, destination=tmp_path / "once"), [x])
+    assert support.assert_same_on_engines(source, again, [x]).engine_runs == 1
+
+
+@pytest.mark.parametrize("family", ["loops", "segments", "signals", "ranks", "offsets"])
+def test_a_builder_of_32_bits_can_take_them(family, tmp_path):
+    (segment,) = support.segments_of(Suite(FAMILIES[family], tmp_path).convert())
+    assert not segment.needs_int64
 
 
 @pytest.mark.parametrize("precision", ["FP16", "BF16", "INT8"])
@@ -264,13 +322,13 @@ def test_tensorrt_rtx_builds_in_lower_precision(family, precision, tmp_path):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_recurrent_layers_in_fp16(backend, tmp_path, monkeypatch):
-    monkeypatch.setenv("TFTRT_EXT_BACKEND", backend)
+    use(backend, monkeypatch)
     suite = Suite([CASES[name] for name in ("LSTM", "GRU", "masked GRU")], tmp_path)
     converted = suite.convert(precision_mode="FP16")
     (segment,) = support.segments_of(converted)
     cells = (n for n in segment.forms["strong"].model.graph if n.op_type in ("GRU", "LSTM"))
     assert [node.outputs[0].dtype.name for node in cells] == ["FLOAT16", "FLOAT"]
-    assert worst_error(suite, converted) < 1e-2
+    assert worst_error(suite, converted, backend) < 1e-2
 
 
 def test_the_strong_form_of_every_loop_is_valid_and_close(tmp_path):

@@ -136,6 +136,20 @@ def window(x: Value, cuts: Mapping[int, tuple[Dim, Dim]]) -> Value:
     return strided(x, {axis: (start, length, 1) for axis, (start, length) in cuts.items()})
 
 
+def element(vector: Value, index: int) -> Value:
+    """One element as a scalar. It is a constant if that part of the vector is."""
+    if vector.op == "Cast" and vector.operand().dtype in INTEGERS:
+        return cast(element(vector.operand(), index), vector.dtype)
+    if vector.op == "Concat" and vector.known is None:
+        for part in (x for x in vector.inputs if x is not None):
+            (size,) = part.shape
+            assert isinstance(size, int)
+            if index < size:
+                return element(part, index)
+            index -= size
+    return reshape(window(vector, {0: (index, 1)}), [])
+
+
 def subscript(x: Value, cuts: Mapping[int, tuple[Dim | None, Dim | None, int]]) -> Value:
     """x[start:end:step] on some axes, with Python's rules for negative and outlying bounds."""
     # ONNX clamps differently when it steps backward, but x[a:b:-s] = reversed(x)[~a:~b:s].

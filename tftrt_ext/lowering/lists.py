@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from tftrt_ext.lowering import arrays, dims
 from tftrt_ext.lowering.builder import Builder
 from tftrt_ext.lowering.dims import Dim
+from tftrt_ext.lowering.onnx_ops import PARAMETER
+from tftrt_ext.lowering.peephole import ancestors
+from tftrt_ext.lowering.sizes import require_on_host
 from tftrt_ext.lowering.value import Unsupported, Value
 
 LIST, READ, WRITE = "List", "Read", "Write"
@@ -45,6 +48,13 @@ class Items:
 
     def value(self, graph: Builder) -> Value:
         return Value(graph, "variant", (), LIST, attrs={"items": self})
+
+
+def read(x: Value, index: Value) -> Value:
+    """x[index], for an index that the loop around it must find to be a counter."""
+    if all(value.op != PARAMETER for value in ancestors([index], stop="Scan")):
+        require_on_host(index)
+    return x.graph.add(READ, [x, index], x.shape[1:])
 
 
 def items_of(value: Value) -> Items:

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tftrt_ext.core.graph import Graph, Node, Ref, Shape, TensorSpec
-from tftrt_ext.savedmodel import attrs, constant_ops, op_names, protos, shapes, tf1_flow
+from tftrt_ext.savedmodel import attrs, constant_ops, op_names, protos, shapes, signs, tf1_flow
 from tftrt_ext.savedmodel.flat import ARG, Flat, Names, Op, unique
 from tftrt_ext.savedmodel.folding import Folder, Values
 from tftrt_ext.savedmodel.inline import inline, without_identities
@@ -40,6 +40,8 @@ def analyse(
     could check a constant that was folded from them.
     """
     governed = tf1_flow.governed(flat)
+    if not governed:
+        flat = signs.without_sign_bits(flat)
     stored = folder.stored(flat, {Ref(name): value for name, value in values.items()}, governed)
     args = {
         name: flat.ops[name].but(outputs=(TensorSpec(flat.spec(Ref(name)).dtype, shape),))

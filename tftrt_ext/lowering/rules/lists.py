@@ -4,13 +4,9 @@ from __future__ import annotations
 
 from tftrt_ext.lowering import arrays, layout
 from tftrt_ext.lowering.builder import Builder
-from tftrt_ext.lowering.lists import LIST, READ, WRITE, Items, items_of
-from tftrt_ext.lowering.onnx_ops import PARAMETER
-from tftrt_ext.lowering.peephole import ancestors
+from tftrt_ext.lowering.lists import LIST, WRITE, Items, items_of, read
 from tftrt_ext.lowering.registry import lowers_inside
-from tftrt_ext.lowering.value import Unsupported, Value
-
-_BY_CONTENTS = "an index into a list depends on the contents of a tensor"
+from tftrt_ext.lowering.value import Value
 
 
 @lowers_inside("TensorListFromTensor")
@@ -52,9 +48,7 @@ def get_item(
     """With its loop. The index must count up or down by one."""
     x = items_of(items).stacked()
     if not index.on_host:
-        if PARAMETER not in {value.op for value in ancestors([index], stop="Scan")}:
-            raise Unsupported(_BY_CONTENTS)
-        return graph.add(READ, [x, index], x.shape[1:])
+        return read(x, index)
     (place,) = graph.shapes.of(index)
     graph.require(0, "<=", place)
     graph.require(place + 1, "<=", x.shape[0])
@@ -74,8 +68,6 @@ def set_item(
     grows = resize_if_index_out_of_bounds
     if items.op != LIST:
         return Value(graph, "variant", (), WRITE, (items, item, index), {"may_grow": grows})
-    if not index.on_host:
-        raise Unsupported(_BY_CONTENTS)
     (place,) = graph.shapes.of(index)
     return items_of(items).with_run(place, layout.unsqueeze(item, 0), may_grow=grows).value(graph)
 

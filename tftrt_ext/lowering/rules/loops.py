@@ -239,7 +239,7 @@ def _loop(
 def _sequence(read: Value, steps: Dim, counters: Counters, step: Sequence[Value]) -> Value:
     x, index = read.operand(0), _counted(read.operand(1), counters)
     if index is None or abs(index.step) != 1 or x in step:
-        raise Unsupported("the index into a list must count up or down by one")
+        raise Unsupported("an index must count up or down by one, along a fixed tensor")
     start = index.first if index.step > 0 else index.first - steps + 1
     x.graph.require(0, "<=", start)
     x.graph.require(start + steps, "<=", x.shape[0])

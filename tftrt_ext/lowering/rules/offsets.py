@@ -2,32 +2,18 @@
 
 from __future__ import annotations
 
-from tftrt_ext.lowering import arrays, dims, layout
+from tftrt_ext.lowering import arrays, dims
 from tftrt_ext.lowering.builder import Builder
 from tftrt_ext.lowering.dims import Dim
 from tftrt_ext.lowering.registry import lowers
 from tftrt_ext.lowering.value import Value
 
 
-def element(vector: Value, index: int) -> Value:
-    """One element as a scalar. It is a constant if that part of the vector is."""
-    if vector.op == "Cast":
-        return arrays.cast(element(vector.operand(), index), vector.dtype)
-    if vector.op == "Concat" and vector.known is None:
-        for part in (x for x in vector.inputs if x is not None):
-            (size,) = part.shape
-            assert isinstance(size, int)
-            if index < size:
-                return element(part, index)
-            index -= size
-    return layout.reshape(arrays.window(vector, {0: (index, 1)}), [])
-
-
 def _start(starts: Value, axis: int, size: Dim, length: Dim) -> Value | Dim:
     """XLA moves a part that would stick out back inside."""
     graph = starts.graph
     graph.require(length, "<=", size)
-    start = element(starts, axis)
+    start = arrays.element(starts, axis)
     if start.known is not None:
         return dims.minimum(dims.maximum(start.known.item(), 0), size - length)
     return arrays.cast(arrays.clamp(start, 0, size - length), "int32")

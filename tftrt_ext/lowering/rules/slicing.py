@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tftrt_ext.lowering import arrays, dims, layout
+from tftrt_ext.lowering import arrays, dims, layout, lists
 from tftrt_ext.lowering.builder import Builder
 from tftrt_ext.lowering.dims import Dim
 from tftrt_ext.lowering.registry import lowers
-from tftrt_ext.lowering.value import Unsupported, Value, axis_of, ints_of
+from tftrt_ext.lowering.value import Unsupported, Value, axis_of, ints_of, static
 
 
 @lowers("StridedSlice")
@@ -29,7 +29,7 @@ def strided_slice(
     steps = ints_of(strides, "the strides")
     if 0 in steps:
         raise Unsupported("a stride is 0")
-    starts, ends = graph.shapes.of(begin), graph.shapes.of(end)
+    starts, ends = _bounds(begin), _bounds(end)
     named = sum(not (ellipsis_mask | new_axis_mask) >> i & 1 for i in range(len(steps)))
     cuts: dict[int, tuple[Dim | None, Dim | None, int]] = {}
     picks: dict[int, tuple[Dim, Dim]] = {}
@@ -42,11 +42,14 @@ def strided_slice(
         elif new_axis_mask >> i & 1:
             kept.append(None)
         else:
-            if shrink_axis_mask >> i & 1:
-                picks[axis] = (arrays.from_front(start, x.shape[axis]), 1)
+            if shrink_axis_mask >> i & 1 and isinstance(start, Value):
+                x = _at_counter(x, axis, start)
+            elif shrink_axis_mask >> i & 1:
+                picks[axis] = (arrays.from_front(_size(start), x.shape[axis]), 1)
             else:
                 open_start, open_end = begin_mask >> i & 1, end_mask >> i & 1
-                cuts[axis] = (None if open_start else start, None if open_end else stop, step)
+                low, high = None if open_start else _size(start), None if open_end else _size(stop)
+                cuts[axis] = (low, high, step)
                 kept.append(axis)
             axis += 1
     _require_within(x, picks)
@@ -54,6 +57,25 @@ def strided_slice(
     return layout.reshape(
         y, [1 if a is None else y.shape[a] for a in (*kept, *range(axis, x.rank))]
     )
+
+
+def _bounds(vector: Value) -> list[Dim | Value]:
+    """A value stands for each bound that only the device knows."""
+    if vector.on_host or vector.known is not None:
+        return list(vector.graph.shapes.of(vector))
+    count = static(vector.shape[0], "the number of its bounds")
+    elements = (arrays.element(vector, index) for index in range(count))
+    return [_size(x) if x.on_host else x for x in elements]
+
+
+def _size(bound: Dim | Value) -> Dim:
+    return bound.graph.shapes.of(bound)[0] if isinstance(bound, Value) else bound
+
+
+def _at_counter(x: Value, axis: int, index: Value) -> Value:
+    """Inside a loop. The axis stays, with a size of 1."""
+    order = [axis, *(other for other in range(x.rank) if other != axis)]
+    return layout.unsqueeze(lists.read(layout.transpose(x, order), index), axis)
 
 
 def _length(graph: Builder, size: Dim, rest: Dim) -> Dim:
