@@ -80,6 +80,7 @@ def test_int64_and_shape_inputs_make_the_round_trip(tmp_path, backend, monkeypat
 def test_a_model_takes_and_gives_tensors_on_either_side(tmp_path, backend, monkeypatch):
     use(backend, monkeypatch)
     source, converted = save_ranker(tmp_path, seed=len(backend))
+    assert not support.segments_of(converted)[0].needs_int64  # TensorRT 8.6 would decline it.
     original = tf.saved_model.load(source)
     for as_tensors in False, True:
         model = tftrt_ext.load(converted, as_tensors=as_tensors)

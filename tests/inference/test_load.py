@@ -225,9 +225,26 @@ def test_an_assert_on_an_input_is_checked_on_the_host(tmp_path, dtype, where):
                 call(bad)
 
 
-def test_loading_does_not_import_the_converter():
-    script = "import sys, tftrt_ext; tftrt_ext.load; assert 'onnx_ir' not in sys.modules"
-    support.run_python("-c", script)
+SERVER = """
+import sys
+import numpy as np
+import tftrt_ext
+
+assert "onnx_ir" not in sys.modules
+model, x = tftrt_ext.load(sys.argv[1]), np.random.default_rng(0).normal(size=(4, 32))
+first, *_, last = (model(x)["y"] for _ in range(5))
+assert 1e-4 < abs(first - last).max() < 0.1
+assert sum(node.engine_runs for node in tftrt_ext.stats()) == 5
+"""
+
+
+def test_a_server_imports_the_converter_only_to_calibrate_on_its_requests(tmp_path):
+    kernel, spec = nets.weight(32, 32), tf.TensorSpec([None, 32])
+    source = support.save_function(
+        tmp_path / "source", lambda x: {"y": nets.dense(x, kernel)}, spec, kernel=kernel
+    )
+    folder = support.convert(source, precision_mode="INT8", live_calibration_requests=2)
+    support.run_python("-c", SERVER, folder)
 
 
 def test_a_model_of_the_first_release():
