@@ -75,6 +75,10 @@ def _model(name, size):
     settings["intermediate_size"] = 4 * size.width
     if name == "hf_bert":
         return transformers.BertModel(transformers.BertConfig(**settings, **words))
+    # Compiled, it makes a mask that hides nothing, for which PyTorch computes attention in FP32.
+    from transformers.models.vit import modeling_vit
+
+    modeling_vit.create_bidirectional_mask = lambda *_, **__: None
     config = transformers.ViTConfig(**settings, image_size=size.side)
     return transformers.ViTModel(config, add_pooling_layer=False)
 

@@ -113,7 +113,7 @@ class Preparation:
             data = await self._once(asyncio.to_thread, _write_sample, case)
             flags = ["--precision", precision] * (precision != "fp16") + self._options.flags
             command = [sys.executable, "-m", "tftrt_ext_cli", "convert", case.source, folder]
-            command += ["--data", data, "--no-measure", "--force", *flags]
+            command += ["--data", data, "--no-measure", "--keep-slower", "--force", *flags]
             environment = _environment() | {
                 "TFTRT_EXT_BUILD_JOBS": str(self._options.build_jobs),
                 "TF_CUDNN_WORKSPACE_LIMIT_IN_MB": "256",  # The original only shows its shapes here.

@@ -67,6 +67,7 @@ SPELLINGS = {
     "masked twice, multiplied": lambda s, m: (
         softmax(s / 4 + (1 - floats(flags(m))) * -1e9) * floats(flags(m))
     ),
+    "masked twice, by integers": lambda s, m: softmax(s / 4 + (1 - (f := floats(m))) * -1e9) * f,
     "relative bias": lambda s, m: softmax(s / 4 + (BIAS + (1 - floats(m)) * -1e9)),
     "relative bias, selected": lambda s, m: softmax(tf.where(flags(m), s / 4 + BIAS, -1e4)),
     "transposed": lambda s, m: softmax(flipped(flipped(s) / 4 + flipped((1 - floats(m)) * -1e9))),

@@ -14,7 +14,7 @@ from tftrt_ext.core.segments import Plan, Segment
 from tftrt_ext.precision import attention, guards, layers
 from tftrt_ext.precision.editing import FLOAT, name_of, nodes_of
 
-_FUSED_KERNEL = re.compile(rb"fmha_|_mha_v\d")
+_FUSED_KERNEL = re.compile(rb"mha0|_mha_v\d")
 """How TensorRT 8.6, and later versions, name a kernel of fused attention."""
 _MOST_CODE = 4_000_000
 """The bytes that a plan is taken to hold besides its weights."""

@@ -117,7 +117,7 @@ def _respell(ops: Ops, softmax: ir.Node, job: Job) -> bool:
         raise Mismatch(reason)
 
     product, scale = _product(ops, scores, job)
-    second = masks.second_mask(softmax, scores.terms)
+    second = masks.second_mask(softmax, scores.terms, job)
     mask = masks.shrink(ops, scores.terms, x, job, ignore_dead_rows=second is not None)
     factor = ops.constant(scale, x.dtype)
     if mask.counts is not None:

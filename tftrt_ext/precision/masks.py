@@ -86,12 +86,8 @@ class Terms:
 
     def multiplied(self, ops: Ops, flags: ir.Value, order: tuple[int, ...], job: Job) -> Terms:
         whole = integers.multiples(ops, flags, 1.0, job)
-        if not 0 <= Bounds()[whole].low <= Bounds()[whole].high <= 1:
-            # A mask of integers is taken to be zeros and ones if the data shows nothing else.
-            while node := made_by(flags, *REARRANGEMENTS):
-                flags = operand(node, 0)
-            if job.peaks.get(name_of(flags)) != 1:
-                raise Mismatch(f"it multiplies the scores by {flags.name}, which may be no mask")
+        if not _is_zero_or_one(whole, flags, job):
+            raise Mismatch(f"it multiplies the scores by {flags.name}, which may be no mask")
         shown = _moved(ops, ops.Greater(whole, 0), order)
         mask = None if self.mask is None else ops.Where(shown, self.mask, 0)
         return replace(
@@ -214,17 +210,27 @@ def _finite(ops: Ops, mask: ir.Value) -> ir.Value:
     return ops.GreaterOrEqual(ops.largest(ops.cast(mask, FLOAT)), float(np.finfo(np.float32).min))
 
 
-def second_mask(softmax: ir.Node, terms: Terms) -> ir.Node | None:
+def _is_zero_or_one(whole: ir.Value, as_floats: ir.Value, job: Job) -> bool:
+    """A mask of integers is taken to be zeros and ones if the data shows nothing else."""
+    while node := made_by(as_floats, *REARRANGEMENTS):
+        as_floats = operand(node, 0)
+    low, high = Bounds()[whole]
+    return 0 <= low <= high <= 1 or job.peaks.get(name_of(as_floats)) == 1
+
+
+def second_mask(softmax: ir.Node, terms: Terms, job: Job) -> ir.Node | None:
     """The node that zeroes the hidden weights once more, on their way to the second product."""
     weights = softmax.outputs[0]
     node = only_reader(weights, "Mul", "Where")
     mixing = node and only_reader(node.outputs[0], "MatMul")
     if not (node and mixing and terms.mask) or operand(mixing, 0) is not node.outputs[0]:
         return None
-    root = next(x for x in operands(node) if x is not weights)
+    root = factor = next(x for x in operands(node) if x is not weights)
     while step := made_by(root, "Cast", "Not", "Sub"):
         root = operand(step, -1)
-    if root.dtype != BOOL or terms.is_multiplied:
+    is_whole = root.dtype is not None and root.dtype.is_integer()
+    is_flag = root.dtype == BOOL or (is_whole and _is_zero_or_one(root, factor, job))
+    if not is_flag or terms.is_multiplied:
         return None
     for flag in (0, 1):
         case = Bounds({root: Interval(flag, flag), weights: Interval(1, 1)})

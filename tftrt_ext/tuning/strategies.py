@@ -45,7 +45,7 @@ def with_profiles(
         one_row = functools.partial(_batch_of_one, segment.inputs)
         profiles = auto.choose(segment, usable, limit, one_row, headroom=headroom)
         options = dataclasses.replace(
-            segment.options, pads_batch=segment.records.has_independent_rows
+            segment.options, pads_batch=segment.records.has_independent_rows, shares_weights=True
         )
         return dataclasses.replace(segment, profiles=tuple(profiles), plans=(), options=options)
     profiles = choose(segment.inputs, usable, strategy, limit)

@@ -36,6 +36,7 @@ TARGETS = (
         "weak",
         [
             guards.pin(*guards.RULES),
+            tensorrt_8.raise_cubes,
             tensorrt_8.spell_out_log_softmax,
             tensorrt_8.keep_foreign_residuals_apart,
             tensorrt_8.reduce_integers_exactly,
