@@ -32,3 +32,25 @@ def test_a_family(name, tmp_path):
         assert half.heavy_types(segment.forms[form]) == {ir.DataType.FLOAT16}
         actual = half.call(converted, batches[1], form)["output"]
         assert np.isfinite(actual).all() and support.relative_error(actual, expected) < 0.005
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["hf_bert", "hf_gpt2", "hf_t5", "hub_gpt2", "hub_llama"])
+def test_a_family_on_tensorrt(name, tmp_path):
+    """An exact engine, which fuses attention, and a range."""
+    source = tmp_path / "model"
+    library.build(name, library.TINY).save(source, states=True)
+    batches = [library.request(name, library.TINY, *shape) for shape in ((4, 64), (3, 24), (2, 40))]
+    converted = support.convert(
+        source,
+        batches[:2],
+        precision_mode="FP16",
+        dynamic_shape_profile_strategy="Auto",
+        max_profiles=2,
+        optimization_level=1,
+    )
+    for batch in batches[::2]:
+        with support.counting() as counts:
+            actual = support.call(converted, batch)["output"]
+        counts.assert_on_engines(nodes=1)
+        assert support.relative_error(actual, support.call(source, batch)["output"]) < 0.005

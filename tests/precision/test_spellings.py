@@ -138,6 +138,12 @@ def test_a_spelling(name, tmp_path):
     assert half.heavy_types(segment.forms["strong"]) == {ir.DataType.FLOAT16}
     assert ("attention" in segment.forms) == (name in SPELLINGS)
     if name in SPELLINGS:
+        # TensorRT 8.6 gets one number before the softmax, and a product right after it.
+        (weights,) = (n for n in segment.forms["weak"].model.graph if n.op_type == "Softmax")
+        x = weights.inputs[0].producer()
+        scaling = x.inputs[0].producer() if x.op_type == "Add" else x
+        assert scaling.inputs[1].const_value.size == 1
+        assert [node.op_type for node in weights.successors()] == ["MatMul"]
         assert "Softmax" not in {node.op_type for node in segment.forms["attention"].model.graph}
         (x,) = (
             n.inputs[0].producer()

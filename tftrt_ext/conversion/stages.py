@@ -25,7 +25,7 @@ from tftrt_ext.partition import planning
 from tftrt_ext.savedmodel import output
 from tftrt_ext.savedmodel.source import Source
 from tftrt_ext.tools.checks import TOLERANCES
-from tftrt_ext.tuning import race, room, sizes, strategies
+from tftrt_ext.tuning import padding, race, room, sizes, strategies
 
 
 @dataclass(kw_only=True, eq=False)
@@ -243,6 +243,8 @@ class Conversion:
                     # Only the builder knows for certain which unseen shapes a graph accepts.
                     second_try=lambda segment: profiled(segment, False),
                 )
+                if not race.obstacle(self.backend):
+                    versions[precision] = list(map(padding.with_padding, versions[precision]))
         plan = replace(plan, segments=tuple(versions[first]))
         if with_plans and self.is_auto:
             judge = Judge(TOLERANCES, self.settings.max_error, self.settings.error_metric)

@@ -56,7 +56,8 @@ def with_plans(
             loaded, segment.name, backend=backend, timing_cache=timing_cache
         )
         plans = tuple(result for result in results if isinstance(result, Plan))
-        return dataclasses.replace(segment, plans=plans).with_records(
+        segment = dataclasses.replace(segment, plans=plans)
+        return segment.with_records(
             build_errors=tuple(
                 f"the builder refused profile {profile}: {result}"
                 for profile, result in zip(segment.profiles, results, strict=True)

@@ -56,7 +56,8 @@ def _by_size(segment: Segment, size: int, total: int) -> float | None:
     arrays = segment.forms["float"].model.graph.initializers.values()
     others = sum(v.const_value.size for v in arrays if v.const_value is not None) - total
     width = 1 if segment.precision in ("INT8", "FP8") else 2
-    if (4 - width) * total < 3 * _MOST_CODE:
+    is_joint = any(plan.index for plan in segment.plans)  # It may hold a weight in two layouts.
+    if is_joint or (4 - width) * total < 3 * _MOST_CODE:
         return None
     most, least = (
         min(max((size - rest - width * total) / ((4 - width) * total), 0), 1)

@@ -44,7 +44,8 @@ def extents(graph: Graph, names: Iterable[str]) -> Extents:
 
     for left, relation, right in walk.builder.required:
         # A mask that is reshaped to the text's sizes can vary no more than the text does.
-        if relation == "==" and roots(left).isdisjoint(roots(right)):
+        is_bound = relation == "==" or (relation == "broadcasts to" and not isinstance(right, Expr))
+        if is_bound and roots(left).isdisjoint(roots(right)):
             tie(roots(left) | roots(right))
         elif relation == "broadcasts to":
             atom = right.atom if isinstance(right, Expr) else None

@@ -73,7 +73,8 @@ def describe_engine(segment: Segment) -> dict[str, Any]:
     contents = {found.profile: dataclasses.asdict(found) for found in records.plan_contents}
     for plan in segment.plans:
         holds = {k: v for k, v in contents.get(plan.profile, {}).items() if k != "profile"}
-        plans[plan.profile].append({"target": plan.target, "bytes": len(plan.data), **holds})
+        size = 0 if plan.index else len(plan.data)  # Those that share their bytes count once.
+        plans[plan.profile].append({"target": plan.target, "bytes": size, **holds})
     target = segment.plans[0].target if segment.plans else ""
     return {
         "name": segment.name,

@@ -35,6 +35,7 @@ TARGETS = (
     Target(
         "weak",
         [
+            tensorrt_8.scale_by_one_number,
             guards.pin(*guards.RULES),
             tensorrt_8.raise_cubes,
             tensorrt_8.spell_out_log_softmax,

@@ -33,7 +33,7 @@ class _Parts(NamedTuple):
     bias: ir.Value | None
 
 
-def _found(model: ir.Model) -> list[_Parts]:
+def attentions(model: ir.Model) -> list[_Parts]:
     """Where the factor is the same along each row, so that the queries can take it."""
     found = []
     for softmax in nodes_of(model, "Softmax"):
@@ -50,7 +50,7 @@ def _found(model: ir.Model) -> list[_Parts]:
 
 
 def scale_queries(model: ir.Model, job: Job) -> bool:
-    found = _found(model)
+    found = attentions(model)
     editor = Editor(model, in_place=True)
     for _, product, scaling, _ in found:
         ops, (q, k), factor = editor.before(scaling), operands(product), operand(scaling, 1)
@@ -60,7 +60,7 @@ def scale_queries(model: ir.Model, job: Job) -> bool:
 
 
 def has_attention(model: ir.Model, job: Job) -> bool:
-    return job.precision != "FP32" and any(map(_mixing, _found(model)))
+    return job.precision != "FP32" and any(map(_mixing, attentions(model)))
 
 
 def _mixing(parts: _Parts) -> ir.Node | None:
@@ -87,7 +87,7 @@ def _untransposed(x: ir.Value) -> ir.Value:
 def use_attention_op(model: ir.Model, job: Job) -> bool:
     passes.upgrade(model, 23)
     editor = Editor(model, in_place=True)
-    for parts in _found(model):
+    for parts in attentions(model):
         if (mixing := _mixing(parts)) is None:
             continue
         ops, factor = editor.before(mixing), operand(parts.scaling, 1)

@@ -20,10 +20,12 @@ from tftrt_ext.precision.editing import (
     name_of,
     nodes_of,
     operand,
+    operands,
     rank_of,
     scalar,
 )
 from tftrt_ext.precision.job import Job
+from tftrt_ext.precision.targets import fused
 
 
 def float32_nodes(model: ir.Model) -> tuple[str, ...]:
@@ -50,6 +52,21 @@ def spell_out_log_softmax(model: ir.Model, job: Job) -> bool:
         total = ops.ReduceSum(ops.Exp(shifted), np.array([axis]))
         ops.redefine("Sub", shifted, ops.Log(total))
     return bool(found)
+
+
+def scale_by_one_number(model: ir.Model, job: Job) -> bool:
+    """Its fused attention is only trusted with that. Dead rows get queries of zero instead."""
+    editor, was_changed = Editor(model, in_place=True), False
+    for _, product, scaling, _ in fused.attentions(model):
+        if choice := made_by(operand(scaling, 1), "Where"):
+            ops, (q, k), (live, scale, _) = (
+                editor.before(scaling),
+                operands(product),
+                operands(choice),
+            )
+            ops.redefine("Mul", ops.MatMul(ops.Where(live, q, 0), k), scale)
+            was_changed = True
+    return was_changed
 
 
 class _Cube(rewriter.RewriteRuleClassBase):
