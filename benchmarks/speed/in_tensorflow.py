@@ -120,7 +120,9 @@ def ours_from_cpp(case, name):
 
 def _frozen(network):
     """The graph and its result's name. Weights are cast here, once, and not for each shape."""
-    function, graph = convert_variables_to_constants_v2_as_graph(network.function())
+    function, graph = convert_variables_to_constants_v2_as_graph(
+        network.function(), lower_control_flow=False
+    )
     nodes = {node.name: node for node in graph.node}
     for node in graph.node:
         node.device = ""
