@@ -157,6 +157,43 @@ def test_a_loop_that_runs_zero_times_gives_tensorflows_answer(tmp_path):
     assert counts.fallback_reasons == {"unsuited_sizes": 1}
 
 
+def _on_constants(x):
+    return x * tf.cast(
+        tf.while_loop(lambda i, _: i < 4, lambda i, n: (i + 1, n * 2), (0, 1))[1], x.dtype
+    )
+
+
+def _of_no_steps(x):
+    return tf.while_loop(lambda i, _: i < 0, lambda i, y: (i + 1, y * 2), (0, x))[1]
+
+
+def _with_a_branch(x):
+    return _loop(lambda y: tf.cond(y[0, 0] > 0, lambda: y * 2, lambda: -y), x)
+
+
+def _swapping(x):
+    return tf.while_loop(lambda i, *_: i < 3, lambda i, a, b: (i + 1, b, a), (0, x, -x))[1]
+
+
+def _overflowing_32_bits(x):
+    return tf.cast(_loop(lambda y: y * 4096, tf.cast(x * 9, "int64")), x.dtype)
+
+
+@pytest.mark.parametrize(
+    "loop", [_on_constants, _of_no_steps, _with_a_branch, _swapping, _overflowing_32_bits]
+)
+def test_odd_loops_give_tensorflows_answers(loop, tmp_path, monkeypatch):
+    use("onnxruntime", monkeypatch)
+    kernel, x = normal(8, 8), normal(2, 8)
+    source = support.save_function(
+        tmp_path / "model", lambda x: loop(nets.dense(x, kernel)), nets.ROWS
+    )
+    converted = support.convert(source, [x])
+    support.assert_same_on_engines(source, converted, [x], nodes=1)
+    (segment,) = support.segments_of(converted)
+    assert segment.needs_int64 == (loop is _overflowing_32_bits)
+
+
 def save_until_small(folder, width):
     """The number of its steps depends on the data."""
     kernel = nets.weight(width, width)

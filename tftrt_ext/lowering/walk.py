@@ -166,6 +166,8 @@ def call(builder: Builder, function: Function, args: Sequence[Value]) -> list[Va
 
 
 def _whole(builder: Builder, args: Sequence[Value], *, parts: Function) -> list[Value]:
+    if not args:
+        raise Unsupported("it reads nothing but constants")
     return call(builder, parts, args)
 
 
