@@ -142,8 +142,9 @@ _FLAGS = {
     "input_fn": "--data",
     "precision_mode='INT8'": "--precision int8",
     "summary()": "The report",
-    "Import the package that defines them (tensorflow_text, say) or call tf.load_op_library, "
-    "then convert.": "Pass --import with their package (tensorflow_text, say) or .so file.",
+    "Import the package that defines them (tensorflow_text, say) or call tf.load_op_library": (
+        "Pass --import with their package (tensorflow_text, say) or .so file"
+    ),
     "use_calibration=False": "--no-calibration",
 }
 
