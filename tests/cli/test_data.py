@@ -4,11 +4,13 @@ import pickle
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from PIL import Image
 
 from tftrt_ext.core.graph import TensorSpec
 from tftrt_ext.data import warmup
 from tftrt_ext.data.batches import Request
+from tftrt_ext.data.labels import labels_of
 from tftrt_ext.errors import InputError
 from tftrt_ext_cli.data import Inputs
 
@@ -44,6 +46,68 @@ def test_npz_gives_inputs_by_name(tmp_path):
     np.savez(tmp_path / "a.npz", words=["a"], ids=[[1]])
     with pytest.raises(InputError, match=r"a\.npz lacks \['word'\]"):
         read(tmp_path, TEXT)
+
+
+def labelled(path, inputs, **flags):
+    sources = Inputs(path, **flags).read({"serving_default": inputs})
+    return [
+        (
+            {name: array.tolist() for name, array in batch.items()},
+            [y.tolist() for y in labels_of(batch).values.values()],
+            [w.tolist() for w in labels_of(batch).weights.values()],
+        )
+        for _, batch in Inputs.each(sources)
+    ]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("x", "y"), ("images", "Labels"), ("x_test", "y_test"), ("arr_0", "arr_1"), ("a", "y", "id")],
+)
+def test_an_npz_keeps_its_labels(tmp_path, names):
+    np.savez(tmp_path / "a.npz", **dict(zip(names, [X, range(5), range(5)], strict=False)))
+    assert labelled(tmp_path, ROWS, batch_size=3) == [
+        ({"x": X[:3].tolist()}, [[0, 1, 2]], []),
+        ({"x": X[3:].tolist()}, [[3, 4]], []),
+    ]
+
+
+def test_an_npz_of_two_data_sets_is_not_guessed_at(tmp_path):
+    np.savez(tmp_path / "a.npz", x_train=X, y_train=X[:, 0], x_test=X, y_test=X[:, 0])
+    with pytest.raises(InputError, match=r"x_train.*not clear which is the input.*name 'x'"):
+        values(tmp_path)
+
+
+def test_the_last_rows_fill_a_fixed_batch_and_their_repeats_weigh_nothing(tmp_path):
+    np.savez(tmp_path / "a.npz", x=X, y=range(5), sample_weight=[1, 2, 3, 4, 5])
+    _, last = labelled(tmp_path, {"x": TensorSpec("float32", (3, 2))})
+    assert last == ({"x": X[[3, 4, 3]].tolist()}, [[3, 4, 3]], [[4, 5, 0]])
+
+
+def test_records_of_examples_go_whole_or_by_feature(tmp_path):
+    records = []
+    with tf.io.TFRecordWriter(str(tmp_path / "a.tfrecord-00000-of-00001")) as writer:
+        for label, ids in enumerate([[1], [2], [3, 0]]):
+            example = tf.train.Example()
+            example.features.feature["ids"].int64_list.value.extend(ids)
+            example.features.feature["word"].bytes_list.value.append(b"a\0")
+            example.features.feature["label"].int64_list.value.append(label)
+            records.append(example.SerializeToString())
+            writer.write(records[-1])
+    assert labelled(tmp_path, {"examples": TensorSpec("string", (None,))}, batch_size=2) == [
+        ({"examples": records[:2]}, [[0, 1]], []),
+        ({"examples": records[2:]}, [[2]], []),
+    ]
+    scalar = labelled(tmp_path, {"example": TensorSpec("string", ())})
+    assert [batch["example"] for batch, _, _ in scalar] == records
+    assert labelled(tmp_path, TEXT) == [
+        ({"ids": [[1], [2]], "word": [b"a\0"] * 2}, [[0, 1]], []),
+        ({"ids": [[3, 0]], "word": [b"a\0"]}, [[2]], []),
+    ]
+    with pytest.raises(InputError, match=r"record 0 has the features \['ids', 'label', 'word'\]"):
+        values(tmp_path)
+    with pytest.raises(InputError, match=r"record 2, feature 'ids' has 2 value"):
+        values(tmp_path, {"ids": TensorSpec("int32", (None, 1))})
 
 
 def test_nothing_is_unpickled(tmp_path):

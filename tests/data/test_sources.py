@@ -2,6 +2,7 @@
 
 import collections
 import io
+import itertools
 import os
 
 import numpy as np
@@ -11,8 +12,9 @@ import tensorflow as tf
 from tftrt_ext import progress
 from tftrt_ext.calibration import Settings
 from tftrt_ext.core.graph import TensorSpec
+from tftrt_ext.data import sources
 from tftrt_ext.data.sources import Data
-from tftrt_ext.errors import InputError
+from tftrt_ext.errors import InputError, TftrtWarning
 
 ONE = {"serving_default": {"x": TensorSpec("float32", (None, 2))}}
 TWO = {
@@ -35,6 +37,16 @@ def handing_out_one_iterator():
     return lambda: shared
 
 
+def drawing_on_one_iterator():
+    shared = iter(PARTS)
+
+    def source():
+        for _ in PARTS:
+            yield (next(shared),)
+
+    return source
+
+
 class OnlyDLPack:
     def __init__(self, array):
         self._array = array
@@ -52,6 +64,16 @@ class Indexed:
 
     def __getitem__(self, index):
         return ROWS[2 * index : 2 * index + 2]  # Past the end it is empty, and raises nothing.
+
+
+class StartingOver(Indexed):
+    """As what Keras's `flow` returns."""
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return ROWS
 
 
 def read(source, signatures=ONE):
@@ -72,6 +94,8 @@ def read(source, signatures=ONE):
         lambda: {"serving_default": iter(PARTS)},
         lambda: [{"x": tf.experimental.dlpack.to_dlpack(tf.constant(part))} for part in PARTS],
         Indexed,
+        StartingOver,
+        drawing_on_one_iterator,
     ],
 )
 def test_every_source_gives_every_batch_in_order_on_every_pass(make):
@@ -137,7 +161,7 @@ def test_data_keyed_by_signature():
     [
         ({"x": ROWS}, r" lacks \['ids'\]. The signature takes \['ids', 'x'\]"),
         ({"x": ROWS, "idz": IDS}, r".*unknown input 'idz' \(for 'ids'\?\)"),
-        ({"x": ROWS, "ids": IDS, "label": IDS}, " has the unknown input 'label'"),
+        ({"x": ROWS, "ids": IDS, "mask": IDS}, " has the unknown input 'mask'"),
         ((IDS, ROWS, IDS), " has 3 input.*takes 2.*labels"),
         (ROWS, " has 1 input"),
         ((ROWS, IDS), r", input 'ids' has dtype.*By position, the inputs are \['ids', 'x'\]"),
@@ -169,8 +193,10 @@ def test_a_bad_batch_is_named_with_its_input(bad, message):
         (ROWS, r"is one array.*\[array\]"),
         ("images/", "is a str"),
         ({"x": ROWS}, r"keys must be signatures.*\['serving_default'\]"),
-        ([(ROWS, IDS)], "has 2 input"),
-        ([[ROWS, IDS]], "has 2 input"),
+        ([(ROWS, IDS, IDS, IDS)], "has 4 input"),
+        (tf.data.Dataset.from_tensors(ROWS).repeat(), r"repeats for ever.*take\(100\)"),
+        (lambda: tf.data.Dataset.from_tensor_slices(ROWS).repeat().batch(2), "repeats for ever"),
+        (itertools.cycle(PARTS), "repeats for ever"),
     ],
 )
 def test_a_bad_source_is_explained(source, message):
@@ -178,7 +204,29 @@ def test_a_bad_source_is_explained(source, message):
         read(source)
 
 
-def test_a_second_pass_is_never_silently_empty():
+def test_a_large_generator_function_is_called_again_instead_of_spooled(monkeypatch):
+    monkeypatch.setattr(sources, "_MOST_SPOOLED_BYTES", 1)
+    calls = []
+
+    def source():
+        calls.append(1)
+        yield from PARTS
+
+    with Data(source, ONE) as data:
+        next(iter(data))
+        for _ in range(3):
+            assert [batch["x"].tolist() for _, batch in data] == [p.tolist() for p in PARTS]
+    assert len(calls) == 3
+
+
+def test_a_source_of_unknown_length_warns_when_it_goes_on_and_on(monkeypatch):
+    monkeypatch.setattr(sources, "_MANY_BATCHES", 2)
+    with pytest.warns(TftrtWarning, match="has yielded 2 batches"):
+        assert len(read(iter(PARTS))) == 3
+
+
+def test_a_second_pass_is_never_silently_empty(monkeypatch):
+    monkeypatch.setattr(sources, "_MOST_SPOOLED_BYTES", 1)
     shared = iter(PARTS)
 
     def source():

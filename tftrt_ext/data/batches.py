@@ -11,9 +11,13 @@ import numpy as np
 import tensorflow as tf
 
 from tftrt_ext.core.graph import TensorSpec
+from tftrt_ext.data import frames, labels
 from tftrt_ext.errors import InputError
 
 Batch = dict[str, np.ndarray]
+"""`labels.labels_of(batch)` gives the labels that it came with."""
+ROWS = 32
+"""In a batch that is cut from a table."""
 _DLPACK_CPU = 1
 
 
@@ -23,18 +27,36 @@ class Request:
     inputs: Batch
 
 
-def check(batch: Any, specs: Mapping[str, TensorSpec], where: str) -> Batch:
-    """The arrays are copies, so the source may reuse its buffers. `where` names the batch."""
+def check(batch: Any, specs: Mapping[str, TensorSpec], where: str, *, fill: bool = False) -> Batch:
+    """The arrays are copies, so the source may reuse its buffers. `where` names the batch.
+
+    With `fill`, a batch that is short of the signature's fixed size repeats its rows.
+    """
+    found = labels.labels_of(batch)
+    if _has_labels(batch, specs):
+        batch, found = batch[0], labels.from_pair(*batch[1:])
     named = _by_name(batch, specs, where)
+    found = found or labels.from_columns({k: v for k, v in named.items() if k not in specs})
     try:
-        return {
-            name: _array(named[name], spec, f"{where}, input {name!r}")
-            for name, spec in specs.items()
-        }
+        places = {name: f"{where}, input {name!r}" for name in specs}
+        arrays = {name: _array(named[name], spec, places[name]) for name, spec in specs.items()}
+        size, lengths = fixed_size(specs), {len(a) for a in arrays.values() if a.ndim}
+        if fill and size and len(lengths) == 1 and 0 < (rows := min(lengths)) < size:
+            arrays = {k: a[np.arange(size) % rows] if a.ndim else a for k, a in arrays.items()}
+            found = found.filled(rows, size)
+        for name, spec in specs.items():
+            _check_shape(arrays[name], spec, places[name])
     except InputError as error:
-        if len(specs) > 1 and not isinstance(batch, Mapping):
+        if len(specs) > 1 and isinstance(batch, tuple | list):
             raise InputError(f"{error} By position, the inputs are {list(specs)}.") from None
         raise
+    return labels.with_labels(arrays, found)
+
+
+def fixed_size(specs: Mapping[str, TensorSpec]) -> int | None:
+    """The batch size, if the signature takes only one."""
+    firsts = {spec.shape[0] for spec in specs.values() if spec.shape}
+    return firsts.pop() if len(firsts) == 1 else None
 
 
 def holds_capsule(batch: Any) -> bool:
@@ -46,9 +68,30 @@ def holds_capsule(batch: Any) -> bool:
     return type(batch).__name__ == "PyCapsule"
 
 
+def _has_labels(batch: Any, specs: Mapping[str, TensorSpec]) -> bool:
+    """Whether it is `(x, y)` or `(x, y, weight)`, where `x` holds every input, as in Keras."""
+    if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
+        return False
+    x = batch[0]
+    if isinstance(x, Mapping):
+        return True
+    if len(specs) == 1:
+        return not _is_one_value(batch, specs)
+    if frames.is_frame(x):
+        return specs.keys() <= set(x.columns)
+    if not isinstance(x, tuple | list) or len(x) != len(specs):
+        return False
+    # Else it may be the rows of the first input, which have one dimension less.
+    rank = len(next(iter(specs.values())).shape or ())
+    return hasattr(x[0], "shape") and (len(batch) != len(specs) or 0 < rank <= len(x[0].shape))
+
+
 def _by_name(batch: Any, specs: Mapping[str, TensorSpec], where: str) -> Mapping[str, Any]:
-    if isinstance(batch, tuple | list) and len(batch) == 1 and isinstance(batch[0], Mapping):
+    is_wrapped = isinstance(batch, tuple | list) and len(batch) == 1
+    if is_wrapped and (isinstance(batch[0], Mapping) or frames.is_frame(batch[0])):
         batch = batch[0]
+    if frames.is_frame(batch):
+        return frames.by_name(batch, specs, where)
     if isinstance(batch, tuple) and set(getattr(batch, "_fields", [None])) == set(specs):
         batch = batch._asdict()  # type: ignore[attr-defined]
     if isinstance(batch, Mapping):
@@ -57,7 +100,7 @@ def _by_name(batch: Any, specs: Mapping[str, TensorSpec], where: str) -> Mapping
     if not isinstance(batch, tuple | list) or _is_one_value(batch, specs):
         batch = (batch,)
     if len(batch) != len(specs):
-        hint = " Leave out the labels, if it has any." if len(batch) > len(specs) else ""
+        hint = " With labels, yield (inputs, labels)." if len(batch) > len(specs) else ""
         raise InputError(
             f"{where} has {len(batch)} input(s), but the signature takes {len(specs)}: "
             f"{list(specs)}. Yield them in that order, or as a dict by name.{hint}"
@@ -83,7 +126,7 @@ def _check_names(given: list[Any], expected: list[str], where: str) -> None:
     missing = [name for name in expected if name not in given]
     problems = [f"lacks {missing}"] if missing else []
     for name in given:
-        if name not in expected:
+        if name not in expected and (missing or not labels.is_label_or_weight(name)):
             close = difflib.get_close_matches(str(name), missing, n=1)
             problems.append(
                 f"has the unknown input {name!r}" + (f" (for {close[0]!r}?)" if close else "")
@@ -98,9 +141,12 @@ def _array(value: Any, spec: TensorSpec, where: str) -> np.ndarray:
     except (TypeError, ValueError, BufferError, tf.errors.InvalidArgumentError) as error:
         raise InputError(f"{where} is not a dense tensor: {error}") from error
     is_literal = isinstance(value, list | tuple | int | float)
-    array = _cast(array, spec.dtype, is_literal, where)
+    return _cast(array, spec.dtype, is_literal, where)
+
+
+def _check_shape(array: np.ndarray, spec: TensorSpec, where: str) -> None:
     if spec.shape is None:
-        return array
+        return
     if array.ndim != len(spec.shape):
         hint = " Add the batch dimension." if array.ndim == len(spec.shape) - 1 else ""
         raise InputError(
@@ -109,7 +155,6 @@ def _array(value: Any, spec: TensorSpec, where: str) -> np.ndarray:
         )
     if any(want not in (None, size) for want, size in zip(spec.shape, array.shape, strict=True)):
         raise InputError(f"{where} has shape {array.shape}, but the signature takes {spec.shape}.")
-    return array
 
 
 def _to_numpy(value: Any, spec: TensorSpec) -> np.ndarray:

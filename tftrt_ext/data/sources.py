@@ -5,23 +5,30 @@ from __future__ import annotations
 import contextlib
 import inspect
 import itertools
+import math
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import IO, Any
 
+import tensorflow as tf
+
 from tftrt_ext.core.graph import TensorSpec
-from tftrt_ext.data.batches import Batch, check, holds_capsule
-from tftrt_ext.errors import InputError
+from tftrt_ext.data import frames
+from tftrt_ext.data.batches import ROWS, Batch, check, fixed_size, holds_capsule
+from tftrt_ext.errors import InputError, warn
 
 _KINDS = "a function that yields batches, a list of batches, a tf.data.Dataset or a generator"
+_MOST_SPOOLED_BYTES = 1 << 30
+"""Of a generator function, which can most likely be called again instead."""
+_MANY_BATCHES = 10_000
 
 
 class Data(contextlib.AbstractContextManager["Data"]):
     """Yields (signature key, arrays by input name), in the source's order.
 
     A source that is not keyed by signature feeds the first. `name` is what errors call it.
-    A source that can be read only once is spooled to a temporary file.
+    A source that may not be readable twice is spooled to a temporary file.
     """
 
     def __init__(
@@ -73,6 +80,7 @@ class _Stream:
         self._spooled = 0
         self._rest: Iterator[Batch] = iter(())
         self._is_broken = False
+        self._is_too_large = False
 
     def __iter__(self) -> Iterator[Batch]:
         count = 0
@@ -107,8 +115,8 @@ class _Stream:
             _check_takes_no_arguments(items, self._label)
             items = items()
             _check_iterable(items, f"{self._label} returned")
-        # Any other function may hand out the same iterator each time.
-        restarts = not isinstance(items, Iterator) or inspect.isgeneratorfunction(self._source)
+        # A function may draw on the same iterator each time.
+        restarts = not isinstance(items, Iterator) or self._is_too_large
         if isinstance(items, list | tuple) and holds_capsule(items[:1]):
             restarts = False
         if restarts:
@@ -118,22 +126,37 @@ class _Stream:
         return self._replay(self._spool)
 
     def _checked(self, items: Any) -> Iterator[Batch]:
-        if isinstance(items, Sized) and not isinstance(items, Iterable):
-            # Such a loader need not raise IndexError at its end.
-            items = map(items.__getitem__, range(len(items)))  # type: ignore[index]
+        is_frame, has_end = frames.is_frame(items), isinstance(items, Sized)
+        if is_frame:
+            items = frames.cut(items, fixed_size(self._specs) or ROWS)
+        elif _is_indexed(items):
+            items = map(items.__getitem__, range(len(items)))
         for index, item in enumerate(items):
-            yield check(item, self._specs, f"{self._label}: batch {index}")
+            if index == _MANY_BATCHES and not (has_end or self._seen):
+                warn(
+                    f"{self._label} has yielded {index:,} batches, and is read to its end. "
+                    "If it has none, stop it after a few hundred."
+                )
+            # Only after a full batch is the first dimension known to count examples.
+            fill = is_frame or index > 0
+            yield check(item, self._specs, f"{self._label}: batch {index}", fill=fill)
 
     def _replay(self, spool: IO[bytes]) -> Iterator[Batch]:
         """What is on disk, then what the source still holds."""
         position = 0
+        most = _MOST_SPOOLED_BYTES if inspect.isgeneratorfunction(self._source) else math.inf
         for index in itertools.count():
             spool.seek(position)
             if index < self._spooled:
                 batch = pickle.load(spool)
             else:
                 self._is_broken = True  # Until the batch is safely on disk.
-                batch = next(self._rest, None)
+                batch = next(rest := self._rest, None)
+                if batch is not None and position > most:
+                    self.close()
+                    self._is_too_large = True
+                    yield from itertools.chain([batch], rest)
+                    return
                 if batch is not None:
                     pickle.dump(batch, spool, protocol=5)
                     self._spooled += 1
@@ -149,8 +172,21 @@ class _Stream:
             self._spool.close()
 
 
+def _is_indexed(items: Any) -> bool:
+    """Such a loader need not raise IndexError at its end, and Keras's iterators start over."""
+    stops = isinstance(items, Iterable) and not isinstance(items, Iterator)
+    return isinstance(items, Sized) and hasattr(items, "__getitem__") and not stops
+
+
 def _check_iterable(items: Any, subject: str) -> None:
-    if hasattr(items, "shape"):
+    if isinstance(items, itertools.cycle) or (
+        isinstance(items, tf.data.Dataset) and items.cardinality() == tf.data.INFINITE_CARDINALITY
+    ):
+        raise InputError(
+            f"{subject} a source that repeats for ever. Say how many batches to read, as with "
+            "dataset.take(100) or itertools.islice(batches, 100)."
+        )
+    if hasattr(items, "shape") and not frames.is_frame(items):
         raise InputError(f"{subject} one array. Use {_KINDS}, such as [array].")
     if isinstance(items, str | bytes | Mapping) or not (
         isinstance(items, Iterable) or hasattr(items, "__getitem__")

@@ -53,17 +53,17 @@ def _prediction_log() -> Any:
 def add(model: Path, requests: Iterable[Request]) -> None:
     """Append to the model's file. Records that it has already stay, and come first."""
     path = model / FILE
-    records = list(_records(path)) if path.exists() else []
-    known = set(records)
-    records += [record for record in map(_encode, requests) if record not in known]
+    kept = list(records(path)) if path.exists() else []
+    known = set(kept)
+    kept += [record for record in map(_encode, requests) if record not in known]
     path.parent.mkdir(exist_ok=True)
     with tf.io.TFRecordWriter(str(path)) as writer:
-        for record in records[: max(_MOST_RECORDS, len(known))]:
+        for record in kept[: max(_MOST_RECORDS, len(known))]:
             writer.write(record)
 
 
 def read(path: Path) -> Iterator[Request]:
-    for index, record in enumerate(_records(path)):
+    for index, record in enumerate(records(path)):
         try:
             request = _prediction_log().FromString(record).predict_log.request
             inputs = {entry.key.decode(): parse_tensor(entry.value) for entry in request.inputs}
@@ -76,6 +76,13 @@ def read(path: Path) -> Iterator[Request]:
         yield Request(request.model_spec.signature_name.decode(), inputs)
 
 
+def is_request(record: bytes) -> bool:
+    try:
+        return bool(_prediction_log().FromString(record).HasField("predict_log"))
+    except message.DecodeError:
+        return False
+
+
 def parse_tensor(data: bytes) -> np.ndarray:
     """By the kernel, since `tf.make_ndarray` cannot read strings as C++ packs them."""
     dtype = tf.as_dtype(TensorProto.FromString(data).dtype)
@@ -83,11 +90,11 @@ def parse_tensor(data: bytes) -> np.ndarray:
         return np.asarray(tf.io.parse_tensor(data, dtype).numpy(), dtype.as_numpy_dtype)
 
 
-def _records(path: Path) -> Iterator[bytes]:
+def records(path: Path) -> Iterator[bytes]:
     try:
         yield from tf.data.TFRecordDataset(str(path)).as_numpy_iterator()
     except tf.errors.OpError:
-        raise InputError(f"{path} is truncated, or is not a TFRecord file.") from None
+        raise InputError(f"{path} is truncated, compressed, or not a TFRecord file.") from None
 
 
 def _encode(request: Request) -> bytes:

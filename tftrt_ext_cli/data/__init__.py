@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,7 @@ from tftrt_ext.data import warmup
 from tftrt_ext.data.batches import Batch, check
 from tftrt_ext.errors import InputError
 from tftrt_ext_cli import console
-from tftrt_ext_cli.data import arrays, images, made_up, rest
+from tftrt_ext_cli.data import arrays, examples, images, made_up, rest
 from tftrt_ext_cli.data.types import Found, Signatures
 
 Sources = dict[str, Callable[[], Iterable[Batch]]]
@@ -23,7 +24,7 @@ Sources = dict[str, Callable[[], Iterable[Batch]]]
 
 _ARRAYS = (".npy", ".npz")
 _JSON = (".json", ".jsonl", ".ndjson")
-_RECORDS = (".tfrecord", ".tfrecords")
+_RECORDS = re.compile(r"\.tfrec(ords?)?(-\d+-of-\d+)?")
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,12 @@ class Inputs:
 
         def batches() -> Iterator[tuple[str, Batch]]:
             for key, batch, where in self._found(files, signatures):
+                is_cut = key is None  # A request is taken as it is.
                 if (key := key or default) not in signatures:
                     raise InputError(
                         f"{where} is for the signature {key!r}, not one of {list(signatures)}."
                     )
-                yield key, check(batch, signatures[key], where)
+                yield key, check(batch, signatures[key], where, fill=is_cut)
 
         def only(wanted: str) -> Iterator[Batch]:
             return (batch for key, batch in batches() if key == wanted)
@@ -77,6 +79,8 @@ class Inputs:
                     yield from arrays.read(file, inputs, self.batch_size)
                 case "json":
                     yield from rest.read(file, signatures)
+                case "records" if examples.holds_examples(file):
+                    yield from examples.read(file, inputs, self.batch_size)
                 case "records":
                     for index, request in enumerate(warmup.read(file)):
                         yield request.signature, request.inputs, f"{file}, record {index}"
@@ -138,7 +142,7 @@ def _kind(file: Path) -> str | None:
         return "image"
     if suffix in _JSON:
         return "json"
-    return "records" if suffix in _RECORDS or file.name == warmup.FILE.name else None
+    return "records" if _RECORDS.fullmatch(suffix) or file.name == warmup.FILE.name else None
 
 
 def _files(path: Path) -> list[Path]:

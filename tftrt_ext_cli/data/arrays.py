@@ -9,20 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
+from tftrt_ext.core.graph import TensorSpec
+from tftrt_ext.data import labels
+from tftrt_ext.data.batches import Batch
 from tftrt_ext.errors import InputError
 from tftrt_ext_cli.data.types import Found, Specs
 
 
 def read(file: Path, inputs: Specs, batch_size: int) -> Iterator[Found]:
     """A file holds one example, rows to be cut into batches, or a stack of batches."""
-    arrays = _load(file)
-    if len(arrays) == 1 and len(inputs) == 1:
-        arrays = dict(zip(inputs, arrays.values(), strict=True))
-    elif file.suffix.lower() == ".npy":
-        raise InputError(
-            f"{file} holds one array, but the signature takes {list(inputs)}. "
-            "Save them by name, with numpy.savez."
-        )
+    arrays, others = _inputs_and_others(_load(file), inputs, file)
     specs = [inputs[name].shape if name in inputs else None for name in arrays]
     extra = {
         a.ndim - len(s) if s is not None else None
@@ -32,18 +28,54 @@ def read(file: Path, inputs: Specs, batch_size: int) -> Iterator[Found]:
     firsts = {shape[0] if shape else 0 for shape in specs}
     rows = next(iter(lengths)) if len(lengths) == 1 else None
 
+    def part(index: int | slice | None, where: str) -> Found:
+        found = {k: a[index] for k, a in others.items() if index is None or a.shape[:1] == (rows,)}
+        batch = {name: array[index] for name, array in arrays.items()}
+        return None, labels.with_labels(batch, labels.from_columns(found)), where
+
     if extra == {-1}:
-        yield None, {name: array[None] for name, array in arrays.items()}, str(file)
+        yield part(None, str(file))
     elif extra == {1} and rows:
         for row in range(rows):
-            yield None, {name: a[row] for name, a in arrays.items()}, f"{file}, batch {row}"
+            yield part(row, f"{file}, batch {row}")
     elif extra == {0} and rows and len(firsts) == 1 and firsts != {0}:
         step = next(iter(firsts)) or batch_size
         for row in range(0, rows, step):
             where = f"{file}, from row {row}" if rows > step else str(file)
-            yield None, {name: array[row : row + step] for name, array in arrays.items()}, where
+            yield part(slice(row, row + step), where)
     else:
-        yield None, arrays, str(file)
+        yield None, labels.with_labels(arrays, labels.from_columns(others)), str(file)
+
+
+def _inputs_and_others(arrays: Batch, inputs: Specs, file: Path) -> tuple[Batch, Batch]:
+    if inputs.keys() <= arrays.keys():
+        others = {name: array for name, array in arrays.items() if name not in inputs}
+        return {name: arrays[name] for name in inputs}, others
+    if len(inputs) > 1 and file.suffix.lower() == ".npy":
+        raise InputError(
+            f"{file} holds one array, but the signature takes {list(inputs)}. "
+            "Save them by name, with numpy.savez."
+        )
+    if len(inputs) > 1 or not arrays:
+        return arrays, {}
+    ((name, spec),) = inputs.items()
+    if list(arrays) in (["arr_0", "arr_1"], ["arr_0", "arr_1", "arr_2"]):  # savez(file, x, y)
+        arrays = dict(zip(("x", "y", "weights"), arrays.values(), strict=False))
+    found = [key for key in arrays if len(arrays) == 1 or not labels.is_label_or_weight(key)]
+    if len(found) > 1:
+        found = [key for key in found if _has_rows_of(arrays[key], spec)]
+    if len(found) != 1:
+        raise InputError(
+            f"{file} holds {list(arrays)}, and it is not clear which is the input. "
+            f"Save that array alone, or under the name {name!r}."
+        )
+    return {name: arrays[found[0]]}, {k: a for k, a in arrays.items() if k != found[0]}
+
+
+def _has_rows_of(array: np.ndarray, spec: TensorSpec) -> bool:
+    if spec.shape is None or array.ndim != len(spec.shape):
+        return spec.shape is None
+    return all(want in (None, n) for want, n in zip(spec.shape[1:], array.shape[1:], strict=True))
 
 
 def _load(file: Path) -> dict[str, np.ndarray]:
