@@ -12,13 +12,9 @@ import tensorflow as tf
 
 from tftrt_ext.core.graph import TensorSpec
 from tftrt_ext.data import frames, labels
-from tftrt_ext.data import frames, labels
 from tftrt_ext.errors import InputError
 
 Batch = dict[str, np.ndarray]
-"""`labels.labels_of(batch)` gives the labels that it came with."""
-ROWS = 32
-"""In a batch that is cut from a table."""
 """`labels.labels_of(batch)` gives the labels that it came with."""
 ROWS = 32
 """In a batch that is cut from a table."""
@@ -70,24 +66,6 @@ def holds_capsule(batch: Any) -> bool:
     if isinstance(batch, tuple | list):
         return any(map(holds_capsule, batch))
     return type(batch).__name__ == "PyCapsule"
-
-
-def _has_labels(batch: Any, specs: Mapping[str, TensorSpec]) -> bool:
-    """Whether it is `(x, y)` or `(x, y, weight)`, where `x` holds every input, as in Keras."""
-    if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
-        return False
-    x = batch[0]
-    if isinstance(x, Mapping):
-        return True
-    if len(specs) == 1:
-        return not _is_one_value(batch, specs)
-    if frames.is_frame(x):
-        return specs.keys() <= set(x.columns)
-    if not isinstance(x, tuple | list) or len(x) != len(specs):
-        return False
-    # Else it may be the rows of the first input, which have one dimension less.
-    rank = len(next(iter(specs.values())).shape or ())
-    return hasattr(x[0], "shape") and (len(batch) != len(specs) or 0 < rank <= len(x[0].shape))
 
 
 def _has_labels(batch: Any, specs: Mapping[str, TensorSpec]) -> bool:
