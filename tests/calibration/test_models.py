@@ -209,12 +209,14 @@ def test_the_converter_survives_a_failing_generator(
 ):
     passes = []
 
-    def data():
-        passes.append(None)
-        yield from DATA[:2]
-        if len(passes) == failing_pass:
-            raise error
+    class Loader:
+        def __iter__(self):
+            passes.append(None)
+            yield from DATA[:2]
+            if len(passes) == failing_pass:
+                raise error
 
+    data = Loader()
     scratch = tmp_path / "scratch"
     scratch.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
