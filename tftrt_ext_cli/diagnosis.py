@@ -22,6 +22,7 @@ def examine() -> dict[str, Any]:
         "gpus": _gpus(),
         "tensorflow_gpus": 0,
         "native_backend_headers": None,
+        "tensorrt_for_cuda_13": _installed("tensorrt-cu13-libs"),
         "backends": {},
         "backend": None,
     }
@@ -49,6 +50,8 @@ def examine() -> dict[str, Any]:
 
 
 def problems(found: dict[str, Any]) -> Iterator[str]:
+    from tftrt_ext.runtime import install_hint
+
     if found["gpus"] and not found["tensorflow_gpus"]:
         cause = (
             "It lacks CUDA's libraries, or CUDA_VISIBLE_DEVICES hides the GPU."
@@ -60,7 +63,13 @@ def problems(found: dict[str, Any]) -> Iterator[str]:
             f"Run: pip install 'tensorflow[and-cuda]=={found['tensorflow']}'"
         )
     if found["tensorflow_gpus"] and found["backend"] is None:
-        yield "There is a GPU but no TensorRT, so no engine runs. Run: pip install tensorrt"
+        yield f"There is a GPU but no TensorRT, so no engine runs. {install_hint()}"
+    if found["gpus"] and found["tensorrt_for_cuda_13"]:
+        yield (
+            "TensorRT is the build for CUDA 13, and TensorFlow runs on CUDA 12. Run: pip uninstall "
+            "tensorrt tensorrt-cu13 tensorrt-cu13-bindings tensorrt-cu13-libs. Then it needs the "
+            f"other build. {install_hint()}"
+        )
     if not found["tensorflow_gpus"] and found["backend"] is None:
         yield "No backend can run here. Run: pip install onnxruntime"
     driver, library = found["cuda_driver"], found["cuda_runtime"]

@@ -168,7 +168,8 @@ def test_doctor_names_the_backend_and_fixes(cli):
     machine = found | {"gpus": [{}], "cuda_driver": "12.4", "cuda_runtime": "12.9.1"}
     for change, fix in [
         ({"tensorflow_gpus": 0, "backend": "onnxruntime"}, "tensorflow[and-cuda]"),
-        ({"tensorflow_gpus": 1, "backend": None}, "pip install tensorrt"),
+        ({"tensorflow_gpus": 1, "backend": None}, "pip install tensorrt-cu12"),
+        ({"tensorflow_gpus": 1, "tensorrt_for_cuda_13": "11.1"}, "pip uninstall tensorrt"),
         (
             {"tensorflow_gpus": 1, "backend": "tensorrt", "cuda_driver": "11.8"},
             "Upgrade the driver",

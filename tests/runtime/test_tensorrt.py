@@ -370,3 +370,18 @@ def test_plans_load_on_the_gpu_with_the_model(backend, tmp_path):
     with models.counting() as running:
         models.call(model, rows(2))
     assert (loading.engines_loaded, running.engines_loaded, running.engine_runs) == (1, 0, 1)
+
+
+NO_BUILDER = """
+import pytest
+from tftrt_ext.runtime.backends.interface import BackendError, Spec
+from tftrt_ext.runtime.backends.tensorrt import TensorRt
+
+with pytest.raises(BackendError, match="cannot create its builder; .*CUDA"):
+    TensorRt("tensorrt").build(Spec())
+"""
+
+
+def test_a_builder_that_cannot_be_made_gives_the_logged_reason():
+    pytest.importorskip("tensorrt")
+    support.run_python(NO_BUILDER, CUDA_VISIBLE_DEVICES="")

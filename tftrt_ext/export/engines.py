@@ -47,7 +47,7 @@ def with_plans(
     if (backend or runtime.default_backend()) is None:
         warn(
             "There is a GPU but no TensorRT, so no plans were built, and here the model runs on "
-            "TensorFlow's own kernels. Install it with: pip install tensorrt"
+            f"TensorFlow's own kernels. {runtime.install_hint()}"
         )
         return list(segments)
 

@@ -1,6 +1,6 @@
 """The op library's Python side. Importing it registers the ops. See docs/runtime.md."""
 
-from tftrt_ext.runtime.host import BACKENDS, intercept, on_live_request
+from tftrt_ext.runtime.host import BACKENDS, install_hint, intercept, on_live_request
 from tftrt_ext.runtime.library import LIBRARY_PATH, ops
 from tftrt_ext.runtime.loaded import Loaded, build_plans, inspect_plan, load, redirect, run
 from tftrt_ext.runtime.status import (
@@ -26,6 +26,7 @@ __all__ = [
     "cuda_graph_launches",
     "default_backend",
     "inspect_plan",
+    "install_hint",
     "intercept",
     "lane_runs",
     "load",

@@ -23,6 +23,14 @@ from tftrt_ext.runtime.backends.interface import BackendError, Sink, Tensor, ite
 from tftrt_ext.runtime.library import api
 
 BACKENDS = ("tensorrt-native", "tensorrt", "tensorrt-rtx", "onnxruntime")
+TENSORRT_VERSION = "10.16.1.11"
+"""What the `tensorrt` extra installs and the server's image holds, so that they share plans."""
+REQUIREMENTS = {
+    # The packages with no suffix bring CUDA 13, and TensorFlow runs on CUDA 12.
+    "tensorrt": f"tensorrt-cu12=={TENSORRT_VERSION}",
+    "tensorrt-rtx": "tensorrt-rtx-cu12",
+    "onnxruntime": "onnxruntime",
+}
 
 InterceptHook = Callable[[list[np.ndarray]], Sequence[np.ndarray] | None]
 LiveHook = Callable[[str, str, list[np.ndarray]], None]
@@ -71,6 +79,10 @@ def on_live_request(hook: LiveHook | None) -> None:
     _live_hook = hook
 
 
+def install_hint(backend: str = "tensorrt") -> str:
+    return f"Install it with: pip install {REQUIREMENTS[backend]}"
+
+
 def _create(name: str) -> interface.Backend:
     if name not in BACKENDS:
         raise BackendError(f"there is no such backend; choose one of {', '.join(BACKENDS)}")
@@ -83,7 +95,7 @@ def _create(name: str) -> interface.Backend:
 
         return TensorRt(name)
     except ImportError as error:
-        raise BackendError(f"{error}. Install it with: pip install {name}") from error
+        raise BackendError(f"{error}. {install_hint(name)}") from error
 
 
 @interface.guarded

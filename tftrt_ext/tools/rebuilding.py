@@ -54,7 +54,7 @@ def rebuild(
     """Replace the model, atomically, by one whose plans were built here."""
     bundles = require_bundles(model)
     if (engines.check_backend(backend) or runtime.default_backend()) is None:
-        raise StateError("There is a GPU but no TensorRT. Install it with: pip install tensorrt")
+        raise StateError(f"There is a GPU but no TensorRT. {runtime.install_hint()}")
     if not any(segment.profiles for stored in bundles for segment in stored.segments):
         raise InputError(
             f"{model} has no profiles to build plans for. Convert it with data or shapes."

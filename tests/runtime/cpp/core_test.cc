@@ -228,6 +228,28 @@ void UnloadingDuringABackgroundBuildIsSafe() {
   CHECK(toy::builds == 2);  // The one that was only queued was dropped.
 }
 
+void Fp8NeedsVersionTenSeven() {
+  static TftrtBackend table;
+  static const TftrtHost host = {
+      [](const char*, const TftrtSink*) -> const TftrtBackend* { return &table; }, nullptr,
+      nullptr};
+  Model model(kUnplanned);
+  Segment segment = model.node->segment();
+  segment.precision = "FP8";
+  SetHost(&host);
+  for (const auto& [version, builds] :
+       {std::pair{"10.6.0", false}, {"10.16.1", true}, {"11.0.0", true}}) {
+    table = toy::kGpuBackend;
+    table.strongly_typed = true;
+    table.version = version;
+    std::string error;
+    const Recipe recipe{model.node->bundle(), segment, *Backend::Find("toy", &error), toy::Gpu()};
+    CHECK(recipe.Build(segment.profiles, "", false, &error).has_value() == builds);
+    CHECK(builds || error.find("10.7 or later") != std::string::npos);
+  }
+  SetHost(&toy::kHost);
+}
+
 void AFailedBuildIsNotTriedAgain() {
   Model model(kBare);
   toy::refuse_all = true;
@@ -436,6 +458,7 @@ int main(int argc, char** argv) {
   RUN(ProfilesThatShareAPlanLoadItOnce);
   RUN(OneBuildServesAllWhoWait);
   RUN(AFailedBuildIsNotTriedAgain);
+  RUN(Fp8NeedsVersionTenSeven);
   RUN(ExactShapesTakeOverFromAFailedRange);
   RUN(RunningOutOfMemoryPasses);
   RUN(OnlyIdleEnginesAreEvictedAndTheIdlestFirst);

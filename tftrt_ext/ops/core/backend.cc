@@ -1,6 +1,5 @@
 #include "tftrt_ext/ops/core/backend.h"
 
-#include <array>
 #include <cstdio>
 #include <cstdlib>
 #include <sstream>
@@ -13,11 +12,7 @@ struct TargetParts {
     std::istringstream(target) >> family >> version >> architecture;
   }
 
-  std::array<int, 3> Version() const {
-    std::array<int, 3> numbers = {};
-    std::sscanf(version.c_str(), "%4d.%4d.%4d", &numbers[0], &numbers[1], &numbers[2]);
-    return numbers;
-  }
+  std::array<int, 3> Version() const { return VersionNumbers(version); }
 
   int ComputeCapability() const {
     int number = 0;
@@ -80,6 +75,12 @@ std::string Backend::Target(const Device& device, const EngineOptions& options) 
   if (api_->portable_plans) return start + " any";
   return Concat(start, options.version_compatible ? "+" : "", " sm_",
                 options.hardware_compatible ? "80+" : Concat(device.compute_capability()));
+}
+
+std::array<int, 3> VersionNumbers(const std::string& version) {
+  std::array<int, 3> numbers = {};
+  std::sscanf(version.c_str(), "%4d.%4d.%4d", &numbers[0], &numbers[1], &numbers[2]);
+  return numbers;
 }
 
 bool Admits(const std::string& target, const std::string& machine) {

@@ -3,6 +3,7 @@
 #ifndef TFTRT_EXT_OPS_CORE_BACKEND_H_
 #define TFTRT_EXT_OPS_CORE_BACKEND_H_
 
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -53,6 +54,8 @@ class Backend {
   const TftrtBackend* api_;
   bool hosted_;
 };
+
+std::array<int, 3> VersionNumbers(const std::string& version);
 
 // Whether a plan for `target` loads on `machine`, which is a target with no "+".
 bool Admits(const std::string& target, const std::string& machine);

@@ -91,6 +91,11 @@ std::string Unsupported(const Recipe& recipe) {
     return Concat("TensorRT ", backend->version, " cannot build ", precision,
                   " engines. Use TensorRT 10 or later, or convert to FP16 or INT8.");
   }
+  if (precision == "FP8" && backend->on_gpu && !backend->portable_plans &&
+      VersionNumbers(backend->version) < std::array{10, 7, 0}) {
+    return Concat("FP8 with a scale for each channel needs TensorRT 10.7 or later, and this is ",
+                  backend->version, ". Upgrade it, or convert to FP16 or INT8.");
+  }
   return "";
 }
 
@@ -149,8 +154,13 @@ std::optional<std::string> BuildFrom(const Recipe& recipe, const Form& form,
   Device::Scope scope(device);
   std::string plan;
   const TftrtSink sink = SinkTo(&plan);
-  if (!backend.Call(&TftrtBackend::build, error, &spec, &sink)) return std::nullopt;
-  return plan;
+  if (backend.Call(&TftrtBackend::build, error, &spec, &sink)) return plan;
+  if (error->find("libnvinfer_lean") != std::string::npos) {
+    *error +=
+        ". version_compatible needs TensorRT's lean runtime on LD_LIBRARY_PATH: install the "
+        "package tensorrt-lean-cu12 or libnvinfer-lean, of TensorRT's own version";
+  }
+  return std::nullopt;
 }
 
 }  // namespace

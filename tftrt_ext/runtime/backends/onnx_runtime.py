@@ -123,13 +123,15 @@ class OnnxRuntime:
                 self._accepted.append(spec.key)
         return _PLAN_START + graph
 
-    def load(self, spec: Spec, plan: np.ndarray) -> _Engine:
+    def load(self, spec: Spec, plan: np.ndarray) -> _SessionEngine:
         start, graph = plan[: len(_PLAN_START)].tobytes(), plan[len(_PLAN_START) :].tobytes()
         if start != _PLAN_START:
             raise BackendError("it is not a plan of the ONNX Runtime backend")
         with self._lock:
             shared = self._session(spec, graph)
-        return _Engine(shared, [output.name for output in items(spec.outputs, spec.output_count)])
+        return _SessionEngine(
+            shared, [output.name for output in items(spec.outputs, spec.output_count)]
+        )
 
     def _session(self, spec: Spec, graph: bytes) -> _Session:
         """A session takes any shape, so a segment's engines share one."""
@@ -143,17 +145,17 @@ class OnnxRuntime:
         return found
 
 
-class _Engine:
+class _SessionEngine:
     def __init__(self, shared: _Session, output_names: list[str]) -> None:
         self.session = shared
         self.output_names = output_names
 
-    def create_context(self, profile: int) -> _Context:
-        return _Context(self)
+    def create_context(self, profile: int) -> _SessionContext:
+        return _SessionContext(self)
 
 
-class _Context:
-    def __init__(self, engine: _Engine) -> None:
+class _SessionContext:
+    def __init__(self, engine: _SessionEngine) -> None:
         self._engine = engine
         self._results: list[np.ndarray] = []
 

@@ -125,7 +125,11 @@ class TensorRt:
         self._timings_lock = threading.Lock()
 
     def _create(self, kind: Any, spec: Spec) -> Any:
-        created = kind(self._logger)
+        try:
+            created = kind(self._logger)
+        except TypeError:  # What the bindings make of a null pointer. The reason is in the log.
+            created = None
+        _errors.require(created, f"TensorRT cannot create its {kind.__name__.lower()}")
         keep_forever(created)
         if spec.device:
             created.gpu_allocator = allocator = _allocator(self.trt, spec)
@@ -184,7 +188,7 @@ class TensorRt:
         if spec.version_compatible and not self.portable_plans:
             config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
 
-    def load(self, spec: Spec, plan: np.ndarray) -> _Engine:
+    def load(self, spec: Spec, plan: np.ndarray) -> _TensorRtEngine:
         trt = self.trt
         _errors.clear()
         key = spec.device, spec.version_compatible
@@ -204,7 +208,7 @@ class TensorRt:
             _errors.require(found, f"the engine has no {name} of rank {tensor.rank}")
             tensor.dtype = ONNX_TYPES[np.dtype(_TYPES[engine.get_tensor_dtype(name).name])]
             tensor.on_host = engine.get_tensor_location(name) == trt.TensorLocation.HOST
-        return _Engine(self, engine, spec.stream)
+        return _TensorRtEngine(self, engine, spec.stream)
 
 
 def _lent(data: Any) -> memoryview:
@@ -271,14 +275,14 @@ def _write_timings(timings: Any, started_from: bytes, config: Any, spec: Spec) -
     spec.write_timings(spec.timings, data.ctypes.data, data.size)
 
 
-class _Engine:
+class _TensorRtEngine:
     def __init__(self, backend: TensorRt, engine: Any, stream: int) -> None:
         self.backend = backend
         self.engine = engine
         self._stream = stream
         self._lock = threading.Lock()
 
-    def create_context(self, profile: int) -> _Context:
+    def create_context(self, profile: int) -> _TensorRtContext:
         trt = self.backend.trt
         _errors.clear()
         with self._lock:
@@ -294,13 +298,13 @@ class _Engine:
             _errors.require(chosen, f"TensorRT cannot select the plan's profile {profile}")
         # Plans keep their layers' details for the inspector, but a request should not format them.
         context.nvtx_verbosity = trt.ProfilingVerbosity.NONE
-        return _Context(self, context)
+        return _TensorRtContext(self, context)
 
 
-class _Context:
+class _TensorRtContext:
     """C++ releases an engine's contexts before the engine."""
 
-    def __init__(self, engine: _Engine, context: Any) -> None:
+    def __init__(self, engine: _TensorRtEngine, context: Any) -> None:
         self._engine, self._context = engine, context
         # Only strongly typed versions can say how much less the present shapes need.
         self._fixed_scratch = (
