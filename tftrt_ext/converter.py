@@ -58,6 +58,7 @@ class TrtGraphConverterV2:
         version_compatible: bool = False,
         allow_tf32: bool | None = None,
         keep_in_tensorflow: Sequence[str] = (),
+        build_in_background: bool = False,
     ) -> None:
         params = conversion_params or TrtConversionParams(
             max_workspace_size_bytes,
@@ -95,6 +96,8 @@ class TrtGraphConverterV2:
                 bool(hardware_compatible),
                 bool(version_compatible),
                 options.tf32(allow_tf32),
+                grows_profiles=strategy not in (strategies.BATCH_ONLY, "Optimal"),
+                build_in_background=bool(build_in_background),
             ),
             minimum_segment_size=options.whole_number(
                 "minimum_segment_size", params.minimum_segment_size, -1

@@ -109,6 +109,9 @@ def convert(
     ] = 3,
     maximum_cached_engines: Annotated[int, Option(help="The most engines built at run time.")] = 1,
     build_at_runtime: Annotated[bool, Option(help="Build engines for new shapes.")] = True,
+    build_in_background: Annotated[
+        bool, Option("--build-in-background", help="TensorFlow answers during those builds.")
+    ] = False,
     calibration: Annotated[bool, Option(help="Off: take ranges from the graph's own ops.")] = True,
     algorithm: Annotated[str | None, Option(help="minmax, percentile, entropy or mse.")] = None,
     calibration_cache: Annotated[

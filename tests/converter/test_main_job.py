@@ -1,5 +1,7 @@
 import os
 
+import time
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -74,7 +76,7 @@ def test_three_shapes_under_optimal_give_three_engines(convnet, tmp_path):
 def test_a_shape_outside_every_profile_is_built_at_run_time_and_is_still_int8(convnet, tmp_path):
     options = {"precision_mode": "INT8", "maximum_cached_engines": 1}
     model = tf.saved_model.load(convert(convnet, SHAPES, destination=tmp_path, **options))
-    first, second = images(9, 40), images(1, 8)
+    first, second = images(9, 40), images(80, 8)
     with counting() as counts:
         scores = call(model, first)["scores"]
     assert (counts.engines_built, counts.engine_runs, counts.fallback_runs) == (1, 1, 0)
@@ -84,6 +86,28 @@ def test_a_shape_outside_every_profile_is_built_at_run_time_and_is_still_int8(co
         support.assert_close(call(model, second), call(convnet, second))
     assert (counts.engines_built, counts.engine_runs, counts.fallback_runs) == (0, 0, 1)
     assert sum(counts.fallback_reasons.values()) == 1
+
+
+def test_hundreds_of_new_shapes_share_a_few_builds(convnet, tmp_path):
+    model = tf.saved_model.load(convert(convnet, [images(2, 8)], destination=tmp_path))
+    shapes = np.random.default_rng(0).integers((1, 4), (9, 33), (200, 2))
+    with counting() as counts:
+        answers = [call(model, images(*shape)) for shape in shapes]
+    counts.assert_on_engines()
+    assert counts.engines_built <= 6
+    support.assert_close(answers[-1], call(convnet, images(*shapes[-1])))
+
+
+def test_a_build_in_the_background_keeps_no_request_waiting(convnet, tmp_path):
+    model = tf.saved_model.load(convert(convnet, destination=tmp_path, build_in_background=True))
+    with counting() as first:
+        support.assert_close(call(model, images(2, 8)), call(convnet, images(2, 8)))
+    assert first.fallback_reasons == {"building": 1}
+    deadline, later = time.monotonic() + 120, first
+    while later.fallback_runs and time.monotonic() < deadline:
+        with counting() as later:
+            call(model, images(2, 8))
+    later.assert_on_engines()
 
 
 def test_a_shape_outside_every_profile_falls_back_if_builds_are_off(convnet, tmp_path):

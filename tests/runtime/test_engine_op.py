@@ -57,6 +57,25 @@ def test_a_full_cache_falls_back(start):
     assert counts(node.segment) == {"engine_runs": 4, "engines_built": 3, "cache_full": 1}
 
 
+def test_a_run_time_profile_grows_to_near_shapes_alone(start):
+    node = start(dense(profiles=(batches(4),), grows_profiles=True))
+    assert answers(node, 6, 5, 12) == [True] * 3
+    assert counts(node.segment)["engines_built"] == 1
+    assert answers(node, 49, 48, 96, 7, 3, 1) == [False, *[True] * 5]
+    assert counts(node.segment) == {"engine_runs": 8, "engines_built": 3, "cache_full": 1}
+
+
+def test_a_narrow_engine_answers_while_its_successor_builds(start):
+    node = start(dense(grows_profiles=True, build_in_background=True))
+    for size in (2, 5):
+        assert answers(node, size, *[2] * (size == 5)) == [False, *[True] * (size == 5)]
+        deadline = time.monotonic() + 60
+        while answers(node, size) == [False]:
+            assert time.monotonic() < deadline
+    assert answers(node, 2, 10) == [True, True]
+    assert counts(node.segment)["engines_built"] == 2
+
+
 def test_batch_only_covers_smaller_batches(start):
     assert answers(start(dense(batch_only=True)), 5, 1, 3, 6) == [True, True, True, False]
 

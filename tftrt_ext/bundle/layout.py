@@ -27,9 +27,11 @@ OPTIONS = (
     ("pads_batch", bool),
     ("padding_percent", int),
     ("shares_weights", bool),
+    ("grows_profiles", bool),
+    ("build_in_background", bool),
 )
 """The fields of `EngineOptions`, in their stored order."""
-OPTION_COUNTS = {1: 7, 2: 11}
+OPTION_COUNTS = {1: 7, 2: 13}
 """How many of them each version stores."""
 
 

@@ -74,6 +74,10 @@ class EngineOptions:
     """An exact profile of up to this many percent more rows is preferred to a range."""
     shares_weights: bool = False
     """The saved profiles are built as one engine, where the backend then keeps its weights once."""
+    grows_profiles: bool = False
+    """A profile made at run time reaches beyond its request, and may replace a narrower one."""
+    build_in_background: bool = False
+    """The original ops answer while an engine builds, in Python too."""
 
 
 @dataclass(frozen=True)

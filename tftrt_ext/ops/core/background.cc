@@ -66,7 +66,9 @@ class Worker {
 
 }  // namespace
 
-bool BuildsInBackground() { return EnvFlag("TFTRT_EXT_BUILD_IN_BACKGROUND", !HasHost()); }
+bool BuildsInBackground(bool asked) {
+  return EnvFlag("TFTRT_EXT_BUILD_IN_BACKGROUND", asked || !HasHost());
+}
 
 void RunInBackground(std::weak_ptr<void> owner, std::function<void()> job) {
   Worker::Get().Add(std::move(owner), std::move(job));

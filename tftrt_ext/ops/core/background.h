@@ -8,8 +8,8 @@
 
 namespace tftrt_ext {
 
-// By default, only where there is no Python.
-bool BuildsInBackground();
+// Where the model asks for it or there is no Python, unless the environment decides.
+bool BuildsInBackground(bool asked);
 
 // Jobs run in order. One whose owner is gone is dropped; otherwise the owner lives until it ends.
 void RunInBackground(std::weak_ptr<void> owner, std::function<void()> job);

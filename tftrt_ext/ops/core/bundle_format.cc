@@ -223,6 +223,8 @@ class IndexParser {
                        version_ >= 2 && Flag(),
                        version_ >= 2 && Flag(),
                        version_ >= 2 ? Int(0, kLargest) : 0,
+                       version_ >= 2 && Flag(),
+                       version_ >= 2 && Flag(),
                        version_ >= 2 && Flag()};
     Each([&] { segment.inputs.push_back(ReadBinding()); });
     Require(std::is_partitioned(segment.inputs.begin(), segment.inputs.end(),

@@ -56,6 +56,8 @@ struct EngineOptions {
   bool pads_batch = false;
   int64_t padding_percent = 0;
   bool shares_weights = false;
+  bool grows_profiles = false;
+  bool build_in_background = false;
 };
 
 struct Segment {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <utility>
 
 #include "tftrt_ext/ops/core/background.h"
 #include "tftrt_ext/ops/core/disk_cache.h"
@@ -91,7 +92,8 @@ EngineCache::Step EngineCache::DecideOnNewProfile(const Shapes& shapes, Reason o
   const Clock::time_point now = Clock::now();
   int64_t engines = 0;
   size_t failures = 0;
-  const EntryPtr *idlest = nullptr, *oldest_failure = nullptr;
+  bool is_growing = false;
+  const EntryPtr *idlest = nullptr, *oldest_failure = nullptr, *near = nullptr;
   for (const EntryPtr& entry : entries_) {
     if (entry->saved_index >= 0) continue;
     if (entry->state == State::kFailed && entry->retry_at == Clock::time_point::max()) {
@@ -99,21 +101,27 @@ EngineCache::Step EngineCache::DecideOnNewProfile(const Shapes& shapes, Reason o
       if (!oldest_failure) oldest_failure = &entry;
       continue;
     }
-    ++engines;
+    engines += entry->replaces.expired();
     const Clock::time_point used = entry->last_used;
     const bool settled = entry->state == State::kReady || entry->state == State::kFailed;
-    if (settled && entry.use_count() == 1 &&
+    if (settled && entry.use_count() == 1 && entry->replaces.expired() &&
         (used == Clock::time_point() || now - used >= idle_time_) &&
         (!idlest || used < (*idlest)->last_used.load())) {
       idlest = &entry;
     }
+    if (entry->state == State::kReady && entry->profile.IsNear(shapes)) near = &entry;
+    is_growing |= !entry->replaces.expired();
   }
   // Where every build fails, ever-new shapes must not keep the builder busy.
   if (failures >= kMaxFailures && now - (*oldest_failure)->failed_at < idle_time_) {
     return {Step::kFallBack, nullptr, Reason::kBuildFailed};
   }
   const bool full = engines >= options.maximum_cached_engines;
+  const bool grows = options.grows_profiles && otherwise == Reason::kNoProfile;
   if (full && !idlest) {
+    if (grows && near && !is_growing) {
+      return {Step::kGrow, *near, Reason::kNone, Grown(shapes, &(*near)->profile)};
+    }
     return {Step::kFallBack, nullptr,
             otherwise == Reason::kNoProfile ? Reason::kCacheFull : otherwise};
   }
@@ -125,16 +133,33 @@ EngineCache::Step EngineCache::DecideOnNewProfile(const Shapes& shapes, Reason o
   // After a failure only the exact shapes are worth a try.
   Profile profile = options.batch_only && otherwise == Reason::kNoProfile
                         ? Profile::UpToBatch(recipe_.segment.inputs, shapes)
-                        : Profile::Exact(shapes);
+                    : grows ? Grown(shapes, nullptr)
+                            : Profile::Exact(shapes);
   if (!is_new(profile)) return {Step::kFallBack, nullptr, otherwise};
   return {Step::kAdd, full ? *idlest : nullptr, Reason::kNone, std::move(profile)};
 }
 
+Profile EngineCache::Grown(const Shapes& shapes, const Profile* replaced) const {
+  std::vector<Profile> known = recipe_.segment.profiles;
+  if (replaced) known.push_back(*replaced);
+  const Conditions& conditions = recipe_.segment.conditions;
+  for (const int64_t factor : {2, 1}) {
+    Profile profile = Profile::Around(known, shapes, factor);
+    if (replaced) profile.opt = replaced->opt;
+    // A successor must cover its forerunner, so there the builder has the last word.
+    if (replaced && factor == 1) return profile;
+    if (!conditions.FirstBroken(profile.min) && !conditions.FirstBroken(profile.max))
+      return profile;
+  }
+  return Profile::Exact(shapes);
+}
+
 EngineCache::Step EngineCache::Acquire(const Shapes& shapes, std::string* error) {
-  const auto is_final = [](const Step& step) {
+  const auto is_final = [this](const Step& step) {
     return step.action == Step::kRun ||
            (step.action == Step::kFallBack &&
-            (step.reason != Reason::kBuilding || BuildsInBackground()));
+            (step.reason != Reason::kBuilding ||
+             BuildsInBackground(recipe_.segment.options.build_in_background)));
   };
   {
     std::shared_lock lock(mutex_);
@@ -154,6 +179,10 @@ EngineCache::Step EngineCache::Acquire(const Shapes& shapes, std::string* error)
       evicted = std::move(step.entry);
       entries_.erase(std::remove(entries_.begin(), entries_.end(), evicted), entries_.end());
       step.entry = entries_.emplace_back(std::make_shared<Entry>(std::move(step.profile), -1));
+    } else if (step.action == Step::kGrow) {
+      const EntryPtr narrower = std::move(step.entry);
+      step.entry = entries_.emplace_back(std::make_shared<Entry>(std::move(step.profile), -1));
+      step.entry->replaces = narrower;
     } else if (step.entry == filled) {
       // It has just run out of memory, and is due again already. That is for the next request.
       return {Step::kFallBack, nullptr, Reason::kOutOfMemory};
@@ -173,7 +202,7 @@ void EngineCache::Fill(const EntryPtr& entry, bool may_wait_for_build) {
     Settle(*entry, State::kReady, std::move(engine));
   } else if (out_of_memory) {
     Fail(*entry, "there is no room on the device for its plan", /*out_of_memory=*/true);
-  } else if (BuildsInBackground()) {
+  } else if (BuildsInBackground(recipe_.segment.options.build_in_background)) {
     Settle(*entry, State::kBuilding);
     RunInBackground(weak_from_this(), [this, entry] { Build(entry); });
   } else if (may_wait_for_build) {
@@ -240,7 +269,11 @@ void EngineCache::Build(const EntryPtr& entry) {
 }
 
 void EngineCache::Settle(Entry& entry, State state, std::shared_ptr<Engine> engine) {
+  EntryPtr replaced;
   std::lock_guard lock(mutex_);
+  if (state == State::kReady && (replaced = std::exchange(entry.replaces, {}).lock())) {
+    entries_.erase(std::remove(entries_.begin(), entries_.end(), replaced), entries_.end());
+  }
   entry.state = state;
   entry.engine = std::move(engine);
   entry.last_used = Clock::now();

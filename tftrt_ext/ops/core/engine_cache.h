@@ -51,6 +51,7 @@ class EngineCache : public std::enable_shared_from_this<EngineCache> {
     const int saved_index;  // -1 for a profile made at run time.
     State state = State::kEmpty;
     std::shared_ptr<Engine> engine;
+    std::weak_ptr<Entry> replaces;  // It answers until this one is ready.
     std::string error;
     int memory_failures = 0;
     Clock::time_point retry_at = Clock::time_point::max();
@@ -63,8 +64,8 @@ class EngineCache : public std::enable_shared_from_this<EngineCache> {
 
   // What a request should do next.
   struct Step {
-    enum { kRun, kWait, kFill, kAdd, kFallBack } action;
-    EntryPtr entry = nullptr;  // For kAdd, the one to evict, if any.
+    enum { kRun, kWait, kFill, kAdd, kGrow, kFallBack } action;
+    EntryPtr entry = nullptr;  // For kAdd, the one to evict, if any; for kGrow, to replace.
     Reason reason = Reason::kNone;
     Profile profile = {};
   };
@@ -73,6 +74,7 @@ class EngineCache : public std::enable_shared_from_this<EngineCache> {
   // The smallest usable entry that takes the shapes padded. Notes one that is still being built.
   const EntryPtr* FindPadded(const Shapes& shapes, bool* building) const;
   Step DecideOnNewProfile(const Shapes& shapes, Reason otherwise) const;
+  Profile Grown(const Shapes& shapes, const Profile* replaced) const;
   Step Acquire(const Shapes& shapes, std::string* error);
 
   // These take an entry that the caller has moved out of kEmpty.

@@ -35,6 +35,12 @@ bool Profile::Fits(const Shapes& shapes) const {
   return true;
 }
 
+bool Profile::IsNear(const Shapes& shapes) const {
+  return std::equal(shapes.begin(), shapes.end(), max.begin(), [](int64_t size, int64_t most) {
+    return size <= most || (size - 1) / 4 < most;
+  });
+}
+
 bool Profile::FitsPadded(const std::vector<Binding>& bindings, const Shapes& shapes) const {
   if (max[0] <= shapes[0] || min != max) return false;
   size_t at = 0;
@@ -65,6 +71,22 @@ Profile Profile::UpToBatch(const std::vector<Binding>& bindings, const Shapes& s
   }
   for (const size_t place : values) {
     if (shapes[place] == batch) profile.min[place] = 1;
+  }
+  return profile;
+}
+
+Profile Profile::Around(const std::vector<Profile>& known, const Shapes& shapes, int64_t factor) {
+  Profile profile = Exact(shapes);
+  for (size_t i = 0; i < shapes.size() && !known.empty(); ++i) {
+    int64_t low = known[0].min[i], high = known[0].max[i];
+    for (const Profile& other : known) {
+      low = std::min(low, other.min[i]);
+      high = std::max(high, other.max[i]);
+    }
+    const int64_t size = shapes[i];
+    const int64_t reach = size > 0 && size <= INT32_MAX / factor ? factor : 1;
+    profile.min[i] = size < low ? size / (size >= reach ? reach : 1) : low;
+    profile.max[i] = size > high ? size * reach : high;
   }
   return profile;
 }

@@ -30,12 +30,17 @@ struct Profile {
   bool Fits(const Shapes& shapes) const;
   // Whether it is exact, and has these shapes but for a batch of more rows in every input.
   bool FitsPadded(const std::vector<Binding>& bindings, const Shapes& shapes) const;
+  // Whether no size is more than four times what it takes.
+  bool IsNear(const Shapes& shapes) const;
   bool operator==(const Profile& other) const { return min == other.min && max == other.max; }
 
   static Profile Exact(const Shapes& shapes) { return {shapes, shapes, shapes}; }
   // These shapes at this batch size and every smaller one. The batch is the smallest free first
   // dimension, and others may be multiples of it. tuning/strategies.py has the same rule.
   static Profile UpToBatch(const std::vector<Binding>& bindings, const Shapes& shapes);
+  // Spans the known profiles and these shapes, and reaches `factor` times further wherever the
+  // shapes lie outside them. Sizes that have never differed stay fixed.
+  static Profile Around(const std::vector<Profile>& known, const Shapes& shapes, int64_t factor);
 };
 
 // Whether each input has its binding's rank and static dimensions.
