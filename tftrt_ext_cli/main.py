@@ -261,12 +261,24 @@ def rebuild(
 
 
 @app.command()
-def doctor(as_json: Json = False) -> None:
+def doctor(
+    self_test: Annotated[
+        bool, Option("--self-test", help="Also convert and check a few graphs in each precision.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
     """Check TensorFlow, CUDA, TensorRT and the GPU. Each mismatch comes with its fix."""
     from tftrt_ext_cli import diagnosis
 
     found = diagnosis.examine()
-    console.result(found, diagnosis.lines(found), as_json=as_json, passed=not found["problems"])
+    lines, passed = list(diagnosis.lines(found)), not found["problems"]
+    if self_test and found["backend"]:
+        from tftrt_ext_cli import self_test as tests
+
+        found["self_test"] = rows = tests.run()
+        lines += tests.lines(rows)
+        passed &= all(row["result"] != "FAILED" for row in rows)
+    console.result(found, lines, as_json=as_json, passed=passed)
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -179,6 +179,18 @@ def test_doctor_names_the_backend_and_fixes(cli):
         assert fix in problem
 
 
+@pytest.mark.parametrize("where", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_the_self_test_passes_in_every_precision(cli, where, monkeypatch):
+    if where == "cpu":
+        monkeypatch.setenv("TFTRT_EXT_BACKEND", "onnxruntime")
+        monkeypatch.setattr("tftrt_ext_cli.self_test._SECONDS", 1000)
+    rows = cli.json("doctor", "--self-test")["self_test"]
+    assert len(rows) == 20
+    for row in rows:
+        is_optional = where == "gpu" and row["precision"] in ("BF16", "FP8")
+        assert row["result"] == "ok" or (is_optional and row["result"] == "unsupported"), row
+
+
 def test_doctor_runs_without_tensorflow(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow", None)
     assert "pip install tensorflow" in cli("doctor", status=1).stdout

@@ -17,6 +17,7 @@ from tftrt_ext.data import warmup as warmup_file
 from tftrt_ext.data.sources import Data
 from tftrt_ext.errors import InputError, StateError, TftrtWarning, warn
 from tftrt_ext.export import engines, writing
+from tftrt_ext.measure import plan_check, samples
 from tftrt_ext.measure.bounds import Bound, bounds
 from tftrt_ext.measure.judge import Judge
 from tftrt_ext.measure.requests import Requests, SeenShapes
@@ -221,6 +222,16 @@ class Conversion:
                 for s in plan.segments
             ]
             segments = [profiled(segment, self.headroom) for segment in segments]
+            checks = with_plans and plan_check.is_possible(self.backend)
+            real = {}
+            if checks and for_shapes is not None and not made_up:
+                real = samples.collect(staged, segments, for_shapes, requests)
+
+            def checked(segment: Segment) -> Segment:
+                return (
+                    plan_check.checked(segment, real.get(segment.name, ())) if checks else segment
+                )
+
             versions = {
                 settings.precision: calibration.apply(
                     staged, segments, for_ranges, seen, settings, made_up=made_up
@@ -242,6 +253,7 @@ class Conversion:
                     must_build=self.require_full,
                     # Only the builder knows for certain which unseen shapes a graph accepts.
                     second_try=lambda segment: profiled(segment, False),
+                    check=checked,
                 )
                 if not race.obstacle(self.backend):
                     versions[precision] = list(map(padding.with_padding, versions[precision]))

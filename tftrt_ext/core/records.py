@@ -80,6 +80,14 @@ class PlanContents:
 
 
 @dataclass(frozen=True)
+class PlanCheck:
+    profile: int
+    distance: float
+    """The cosine distance of its worst output from the stored graph's, on one request."""
+    is_made_up: bool
+
+
+@dataclass(frozen=True)
 class Records:
     """docs/calibration.md describes the fields."""
 
@@ -100,6 +108,7 @@ class Records:
     budget: BudgetResult | None = None
     timing: Timing | None = None
     plan_contents: tuple[PlanContents, ...] = ()
+    plan_checks: tuple[PlanCheck, ...] = ()
     build_errors: tuple[str, ...] = ()
 
     def to_json(self) -> str:

@@ -37,10 +37,11 @@ def with_plans(
     timing_cache: str | os.PathLike[str] | None = None,
     must_build: bool = False,
     second_try: Callable[[Segment], Segment] = lambda segment: segment,
+    check: Callable[[Segment], Segment] = lambda segment: segment,
 ) -> list[Segment]:
     """A profile that the builder refuses gets no plan, and a message in its `build_errors`.
 
-    Before that, `second_try` may give its segment other profiles.
+    Before that, `second_try` may give its segment other profiles. `check` may refuse plans too.
     """
     if not any(segment.profiles for segment in segments):
         return list(segments)
@@ -63,6 +64,7 @@ def with_plans(
                 for profile, result in zip(segment.profiles, results, strict=True)
                 if isinstance(result, str)
             ),
+            plan_checks=(),
             plan_contents=tuple(
                 inspection.contents(segment, plan, _layers(loaded, segment, plan, backend))
                 for plan in plans
@@ -83,6 +85,7 @@ def with_plans(
             ):
                 with writing.loaded([other]) as alone:
                     done = build(alone, other)
+            done = check(done)
             _judge(done, must_build)
             built.append(done)
     return built

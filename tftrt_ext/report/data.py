@@ -71,9 +71,15 @@ def describe_engine(segment: Segment) -> dict[str, Any]:
     records, total = segment.records, segment.records.multiply_adds
     plans = defaultdict(list)
     contents = {found.profile: dataclasses.asdict(found) for found in records.plan_contents}
+    checks = {
+        found.profile: {"distance": found.distance, "made_up": found.is_made_up}
+        for found in records.plan_checks
+    }
     for plan in segment.plans:
         holds = {k: v for k, v in contents.get(plan.profile, {}).items() if k != "profile"}
-        size = 0 if plan.index else len(plan.data)  # Those that share their bytes count once.
+        holds["check"] = checks.get(plan.profile)
+        # Those that share their bytes count once.
+        size = 0 if plan.index and plan is not segment.plans[0] else len(plan.data)
         plans[plan.profile].append({"target": plan.target, "bytes": size, **holds})
     target = segment.plans[0].target if segment.plans else ""
     return {

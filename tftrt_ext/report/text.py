@@ -64,6 +64,8 @@ def _plan(plan: Mapping[str, Any]) -> str:
         parts.append(f"{percent(plan['float32_share'])} of its weights in FP32")
     if plan.get("fuses_attention") is not None:
         parts.append(f"attention {'fused' if plan['fuses_attention'] else 'not fused'}")
+    if check := plan.get("check"):
+        parts.append(f"checked on a {'made-up' if check['made_up'] else 'real'} request")
     return ", ".join(parts)
 
 

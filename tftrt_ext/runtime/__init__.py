@@ -10,6 +10,7 @@ from tftrt_ext.runtime.status import (
     compiled_tensorrt,
     cuda_graph_launches,
     default_backend,
+    has_gpu,
     lane_runs,
     stats,
 )
@@ -25,6 +26,7 @@ __all__ = [
     "compiled_tensorrt",
     "cuda_graph_launches",
     "default_backend",
+    "has_gpu",
     "inspect_plan",
     "install_hint",
     "intercept",

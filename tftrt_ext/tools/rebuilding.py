@@ -11,6 +11,7 @@ from pathlib import Path
 from tftrt_ext import bundle, report, runtime
 from tftrt_ext.errors import InputError, StateError
 from tftrt_ext.export import engines, writing
+from tftrt_ext.measure import plan_check
 from tftrt_ext.savedmodel import locate, op_names, output
 from tftrt_ext.savedmodel.tf_internals import SavedModel
 
@@ -68,7 +69,14 @@ def rebuild(
                 dataclasses.replace(s, plans=(), options=dataclasses.replace(s.options, **level))  # type: ignore[arg-type]
                 for s in old.segments
             ]
-            segments = engines.with_plans(segments, backend=backend, timing_cache=timing_cache)
+            segments = engines.with_plans(
+                segments,
+                backend=backend,
+                timing_cache=timing_cache,
+                check=plan_check.checked
+                if plan_check.is_possible(backend)
+                else lambda segment: segment,
+            )
             if errors := [e for segment in segments for e in segment.records.build_errors]:
                 raise InputError(f"{model} is unchanged, since {errors[0]}")
             new = writing.write_bundle(segments, folder)

@@ -6,21 +6,21 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from tftrt_ext import progress, runtime
 from tftrt_ext.core.races import TENSORFLOW, XLA, Entrant, Race
 from tftrt_ext.core.records import Timing
-from tftrt_ext.core.segments import Segment, shapes_of
+from tftrt_ext.core.segments import Segment
 from tftrt_ext.data.sources import Data
 from tftrt_ext.errors import cause_of
 from tftrt_ext.measure import runs, scoring
 from tftrt_ext.measure.judge import Judge
+from tftrt_ext.measure.samples import Nearest
 from tftrt_ext.measure.staged import Staged
 from tftrt_ext.partition.planning import ModelPlan, without_segments
 from tftrt_ext.tuning import contenders, verdict
@@ -73,34 +73,12 @@ def keep_winners(
     return _recorded(plan, versions, races, "AUTO" if judge else "never_slower")
 
 
-@dataclasses.dataclass
-class _Samples:
-    """A node's inputs: for each profile, the call nearest to the shapes that it is tuned for."""
-
-    inputs: dict[int, list[np.ndarray]] = dataclasses.field(default_factory=dict)
-    distances: dict[int, float] = dataclasses.field(default_factory=dict)
-    calls: Counter[int] = dataclasses.field(default_factory=Counter)
-    shapes: set[object] = dataclasses.field(default_factory=set)
-
-    def add(self, segment: Segment, inputs: list[np.ndarray]) -> None:
-        shapes = shapes_of(segment, inputs)
-        self.shapes.add(shapes)
-        index = next((i for i, p in enumerate(segment.profiles) if p.fits(shapes)), None)
-        if index is None or not segment.conditions.hold(shapes):
-            return
-        self.calls[index] += 1
-        sizes = (sum(map(math.prod, entry)) for entry in (shapes, segment.profiles[index].opt))
-        distance = abs(next(sizes) - next(sizes))
-        if distance < self.distances.get(index, math.inf):
-            self.inputs[index], self.distances[index] = [np.array(x) for x in inputs], distance
-
-
-def _sample(model: Staged, data: Sequence[Data]) -> dict[str, _Samples]:
+def _sample(model: Staged, data: Sequence[Data]) -> dict[str, Nearest]:
     """From the first source that reaches each node."""
-    found: dict[str, _Samples] = {}
+    found: dict[str, Nearest] = {}
     segments = model.plan.segments
     for source in data:
-        fresh = {segment.name: _Samples() for segment in segments}
+        fresh = {segment.name: Nearest() for segment in segments}
         hooks = {s.name: functools.partial(fresh[s.name].add, s) for s in segments}
         runs.run(model, source, hooks, "Collecting requests", source.count)
         found = {name: samples for name, samples in fresh.items() if samples.calls} | found
@@ -115,7 +93,7 @@ def _sample(model: Staged, data: Sequence[Data]) -> dict[str, _Samples]:
 
 
 def _race(
-    plan: ModelPlan, node: str, samples: _Samples, staged: Mapping[str, Staged], judge: Judge | None
+    plan: ModelPlan, node: str, samples: Nearest, staged: Mapping[str, Staged], judge: Judge | None
 ) -> Race:
     function, at = plan.place_of(node)
     # A copy lands on the device that the model runs on.

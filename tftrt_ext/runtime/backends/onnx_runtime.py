@@ -13,9 +13,19 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime
+from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
 from tftrt_ext.bundle import weights
 from tftrt_ext.runtime.backends.interface import BackendError, Spec, Tensor, items, view
+
+REFUSALS = (
+    errors.Fail,
+    errors.InvalidArgument,
+    errors.InvalidGraph,
+    errors.NotImplemented,
+    errors.RuntimeException,
+)
+"""What a session raises for a graph or a request that it cannot run."""
 
 # A plan is this line and the graph. The weights stay in the bundle.
 _PLAN_START = b"tftrt_ext onnxruntime plan 1\n"
