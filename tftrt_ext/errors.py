@@ -1,7 +1,14 @@
 """The errors that a user can fix. Each message names the cause and the fix."""
 
+import contextlib
+import errno
 import inspect
+import os
 import warnings
+from collections.abc import Iterator
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_CAUSE = ("[[", "[Op:", "File ", "Hint: ", "0 successful", "0 derived")
 
 
 class TftrtError(Exception):
@@ -23,16 +30,24 @@ class TftrtWarning(UserWarning):
 def warn(message: str) -> None:
     """From the user's line, however deep in the package."""
     modules = (frame.frame.f_globals.get("__name__", "") for frame in inspect.stack(0))
-    depth = next((i for i, name in enumerate(modules) if name.split(".")[0] != __package__), 0)
+    ours = (__package__, "contextlib")
+    depth = next((i for i, name in enumerate(modules) if name.split(".")[0] not in ours), 0)
     warnings.warn(message, TftrtWarning, stacklevel=depth + 1)
+
+
+@contextlib.contextmanager
+def writing_to(place: str | os.PathLike[str]) -> Iterator[None]:
+    """A full disk's error names no file, or a copy's source. This has it name the place."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in NO_ROOM or isinstance(error.__cause__, OSError):
+            raise
+        raise OSError(error.errno, error.strerror, os.fspath(place)) from error
 
 
 def cause_of(message: str) -> str:
     """The line of a TensorFlow error that says what is wrong, without its stack and node names."""
     lines = (line.strip() for line in message.splitlines())
-    told = [
-        line
-        for line in lines
-        if line and not line.startswith(("[[", "File ", "0 successful", "0 derived"))
-    ]
+    told = [line for line in lines if line and not line.startswith(_NO_CAUSE)]
     return told[-1].partition(" [Op:")[0] if told else message.strip()

@@ -9,10 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import tensorflow as tf
+
 from tftrt_ext import report, runtime
 from tftrt_ext.converter import ARGUMENTS, conversion_for
-from tftrt_ext.errors import InputError
+from tftrt_ext.errors import InputError, cause_of, writing_to
 from tftrt_ext.export import writing
+from tftrt_ext.measure.staged import lacks_kernel
 from tftrt_ext.savedmodel import output
 from tftrt_ext.savedmodel.source import Source
 from tftrt_ext.tools.checks import Converted, accuracy, speed
@@ -79,8 +82,14 @@ def convert(
             console.note("Verifying and timing")
             model = Converted(folder, options["input_saved_model_tags"])
             batches = list(itertools.islice(Inputs.each(data or made_up), _MOST_MEASURED_BATCHES))
-            described["accuracy"] = accuracy(model, batches, to.tolerance)
-            described["speed"] = speed(model, source, batches)
+            try:
+                described["accuracy"] = accuracy(model, batches, to.tolerance)
+                described["speed"] = speed(model, source, batches)
+            except tf.errors.OpError as error:
+                if not lacks_kernel(error):
+                    raise
+                cause = cause_of(error.message)
+                console.note(f"note: not measured, as the original does not run here: {cause}")
             report.write(described, folder)
     console.note(f"Wrote {to.folder}")
     return described
@@ -142,7 +151,8 @@ def bench(
 
 def show(described: report.Report, html: Path | None, as_json: bool, *, judge: bool = True) -> None:
     if html is not None:
-        html.write_text(report.page(described), "utf-8")
+        with writing_to(html):
+            html.write_text(report.page(described), "utf-8")
     failed = any(engine["build_errors"] for engine in described["engines"]) or (
         described.get("accuracy") and not described["accuracy"]["passed"]
     )

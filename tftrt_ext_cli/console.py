@@ -84,7 +84,7 @@ def user_errors(imports: Iterable[str] | None = None) -> Iterator[None]:
         import_tensorflow()
         import tensorflow as tf
 
-        from tftrt_ext.errors import TftrtError, cause_of
+        from tftrt_ext.errors import TftrtError
     except ImportError as error:
         note(f"error: {error}")
         raise typer.Exit(MISTAKE) from None
@@ -94,14 +94,26 @@ def user_errors(imports: Iterable[str] | None = None) -> Iterator[None]:
             for name in imports or ():
                 _register(name)
             yield
-    except (TftrtError, OSError, tf.errors.OpError) as error:
-        message = str(error)
-        if isinstance(error, tf.errors.OpError):
-            message = cause_of(error.message) or type(error).__name__
-        elif isinstance(error, OSError) and error.filename:
-            message = f"{error.filename}: {error.strerror}."
-        note(f"error: {_flags(message)}")
+    except (TftrtError, OSError, MemoryError, tf.errors.OpError) as error:
+        note(f"error: {_flags(_told(error))}")
         raise typer.Exit(MISTAKE) from None
+
+
+def _told(error: Exception) -> str:
+    import tensorflow as tf
+
+    from tftrt_ext.errors import NO_ROOM, cause_of
+
+    is_tensorflows = isinstance(error, tf.errors.OpError)
+    cause = cause_of(error.message) if is_tensorflows else str(error)  # type: ignore[attr-defined]
+    if isinstance(error, MemoryError) or (is_tensorflows and "OOM" in cause):
+        advice = "Try a smaller --batch-size or --shape."
+        return f"Out of memory{cause and ': '}{cause.rstrip('.')}. {advice}"
+    if isinstance(error, OSError) and error.filename:
+        is_scratch = error.errno in NO_ROOM and error.filename == tempfile.gettempdir()
+        advice = " Set TMPDIR to a folder with room for a copy of the model and the data."
+        return f"{error.filename}: {error.strerror}.{advice * is_scratch}"
+    return cause or type(error).__name__
 
 
 def _register(name: str) -> None:

@@ -5,11 +5,13 @@ import shutil
 import signal
 import subprocess
 import sys
+import warnings
 
 import pytest
 
 from tests import support
 from tests.serving import stored
+from tftrt_ext.errors import TftrtWarning
 from tftrt_ext.savedmodel import output
 from tftrt_ext.tools.rebuilding import rebuild
 
@@ -51,3 +53,19 @@ def test_a_save_removes_what_a_killed_one_left_but_not_a_running_ones(
             (other / "first").touch()
     assert sorted(os.listdir(tmp_path)) == [".model.backup", "model"]
     assert os.listdir(model) == ["last"]
+
+
+def test_replacing_a_model_warns_of_the_other_files_in_it(dense, tmp_path):
+    model = shutil.copytree(stored.model(1), tmp_path / "model")
+    converter = support.converter_for(dense)
+    (model / "notes.txt").touch()
+    (model / "assets.extra/labels.txt").touch()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", TftrtWarning)
+        with pytest.raises(TftrtWarning, match=r"deletes assets.extra/labels.txt, .*notes.txt\."):
+            converter.save(model)
+        assert (model / "notes.txt").exists() and os.listdir(tmp_path) == ["model"]
+        with pytest.warns(TftrtWarning) as said:
+            converter.save(model)
+        assert [warning.filename for warning in said] == [__file__]
+        support.converter_for(dense, precision_mode="FP16").save(model)

@@ -16,7 +16,7 @@ import tensorflow as tf
 from tftrt_ext.core.graph import TensorSpec
 from tftrt_ext.data import frames
 from tftrt_ext.data.batches import ROWS, Batch, check, fixed_size, holds_capsule
-from tftrt_ext.errors import InputError, warn
+from tftrt_ext.errors import InputError, warn, writing_to
 
 _KINDS = "a function that yields batches, a list of batches, a tf.data.Dataset or a generator"
 _MOST_SPOOLED_BYTES = 1 << 30
@@ -158,7 +158,9 @@ class _Stream:
                     yield from itertools.chain([batch], rest)
                     return
                 if batch is not None:
-                    pickle.dump(batch, spool, protocol=5)
+                    with writing_to(tempfile.gettempdir()):
+                        pickle.dump(batch, spool, protocol=5)
+                        spool.flush()
                     self._spooled += 1
                 self._is_broken = False
                 if batch is None:
@@ -169,7 +171,8 @@ class _Stream:
     def close(self) -> None:
         self._rest = iter(())
         if self._spool is not None:
-            self._spool.close()
+            with contextlib.suppress(OSError):  # It would try again what a full disk refused.
+                self._spool.close()
 
 
 def _is_indexed(items: Any) -> bool:

@@ -11,6 +11,7 @@ from pathlib import Path
 from tftrt_ext import bundle, runtime
 from tftrt_ext.core.graph import Ref
 from tftrt_ext.core.segments import Segment
+from tftrt_ext.errors import writing_to
 from tftrt_ext.partition.planning import FunctionPlan, ModelPlan
 from tftrt_ext.savedmodel import control_flow, op_names, outline, output
 from tftrt_ext.savedmodel.entry import BundleAsset
@@ -35,6 +36,7 @@ def write_bundle(segments: Sequence[Segment], folder: Path) -> bundle.Bundle:
 def loaded(segments: Sequence[Segment]) -> Iterator[runtime.Loaded]:
     """The segments in the runtime, from a temporary bundle."""
     with (
+        writing_to(tempfile.gettempdir()),
         tempfile.TemporaryDirectory(prefix="tftrt-") as folder,
         runtime.load(bundle.write(Path(folder) / "bundle", segments)) as held,
     ):

@@ -14,12 +14,14 @@ from pathlib import Path
 
 from google.protobuf import message
 
-from tftrt_ext.errors import InputError
-from tftrt_ext.savedmodel import from_keras, locate, object_layout
+from tftrt_ext.errors import InputError, warn, writing_to
+from tftrt_ext.savedmodel import from_keras, locate, object_layout, op_names
 from tftrt_ext.savedmodel.source import Source
 from tftrt_ext.savedmodel.tf_internals import FingerprintException, SavedModel, fingerprint
 
 FINGERPRINT = "fingerprint.pb"
+_OF_A_MODEL = (*locate.PROTO_FILES, FINGERPRINT, "keras_metadata.pb", "variables")
+_MOST_NAMED = 10
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -50,7 +52,7 @@ def atomic_folder(destination: Path) -> Iterator[Path]:
     # beside the destination, since a folder with no write bits cannot move to another parent.
     folder = destination.with_name(f".{destination.name}.tftrt-{uuid.uuid4().hex[:8]}")
     aside = folder.with_name(f"{folder.name}-old")
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack, writing_to(destination):
         try:
             try:
                 destination.parent.mkdir(parents=True, exist_ok=True)
@@ -64,6 +66,7 @@ def atomic_folder(destination: Path) -> Iterator[Path]:
             yield folder
             for path in (*folder.rglob("*"), folder):
                 _flush(path)
+            _warn_of_losses(destination, folder)
             if not destination.exists():
                 folder.rename(destination)
             elif not _exchange(folder, destination):
@@ -80,6 +83,24 @@ def atomic_folder(destination: Path) -> Iterator[Path]:
             with contextlib.suppress(OSError):  # They are empty only after a failure.
                 for parent in new_parents:
                     parent.rmdir()
+
+
+def _warn_of_losses(old: Path, new: Path) -> None:
+    """Before anything is lost, so that a filter that makes it an error keeps the files."""
+    names = (path.relative_to(old) for path in sorted(old.rglob("*")) if not path.is_dir())
+    lost = [
+        name.as_posix()
+        for name in names
+        if name.parts[0] not in _OF_A_MODEL
+        and not op_names.is_bundle(name.name)
+        and not os.path.lexists(new / name)
+    ]
+    if lost:
+        more = f" and {len(lost) - _MOST_NAMED} more" if len(lost) > _MOST_NAMED else ""
+        warn(
+            f"{old} is replaced whole, which deletes {', '.join(lost[:_MOST_NAMED])}{more}. "
+            "Files in the source model's folder are kept, so put yours there."
+        )
 
 
 @contextlib.contextmanager
