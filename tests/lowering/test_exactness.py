@@ -8,6 +8,7 @@ from tests import support
 from tests.calibration.nets import run_in_true_half
 from tests.lowering.cases import weights
 from tests.lowering.harness import Direct
+from tests.precision import half
 
 
 def fake_quant(x, limit):
@@ -52,10 +53,10 @@ def test_a_resize_after_a_transpose_runs():
     np.testing.assert_allclose(y, function(x), atol=1e-6)
 
 
-def detect(x):
+def detect(x, most=4):
     corners = x[..., :2] + 3900
     boxes = tf.concat([corners, corners + x[..., 2:4]], -1)[:, :, None]
-    found = tf.image.combined_non_max_suppression(boxes, x[..., 4:], 4, 4, clip_boxes=False)
+    found = tf.image.combined_non_max_suppression(boxes, x[..., 4:], most, most, clip_boxes=False)
     return tf.concat([found[0] * 2, found[1][..., None], found[2][..., None]], -1)
 
 
@@ -81,6 +82,18 @@ def test_boxes_near_4000_pixels_are_exact_in_true_half(tmp_path):
     (segment,) = support.segments_of(support.convert(source, [anchors()], precision_mode="FP16"))
     found = run_in_true_half(segment.forms["strong"].model, anchors())
     np.testing.assert_array_equal(found, detect(anchors()))
+
+
+def test_many_detections_stay_in_tensorflow_and_the_engines_around_them_are_exact(tmp_path):
+    source = support.save_function(tmp_path / "model", lambda x: detect(x, 20), ANCHORS)
+    converter = support.converter_for(source, precision_mode="FP16", minimum_segment_size=1)
+    converter.build([anchors()])
+    converter.save(converted := tmp_path / "converted")
+    assert "slow to build" in " ".join(support.summary_of(converter).split())
+    support.assert_same_on_engines(source, converted, [anchors()], nodes=2, rtol=0, atol=0)
+    support.assert_close(half.call(converted, anchors()), support.call(source, anchors()), 0, 0)
+    whole = support.convert(source, require_full_conversion=True)
+    assert len(support.segments_of(whole)) == 1
 
 
 @pytest.mark.gpu

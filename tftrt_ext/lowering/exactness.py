@@ -4,10 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from tftrt_ext.core.graph import Graph, Ref, Region
 from tftrt_ext.lowering.value import FLOATS, Value
 
 _ENDS = ("Conv", "ConvTranspose", "MatMul", "Shape")
 """The network itself keeps the precision that was asked for."""
+_TENSORFLOW_ENDS = ("BatchMatMul", "Conv", "DepthwiseConv", "Einsum", "MatMul")
+
+
+def at_edges(graph: Graph, region: Region) -> list[Ref]:
+    """Its inputs and outputs that carry the boxes or scores of a suppression outside it."""
+    inside = set(region.nodes)
+    seeds = {n.name for n in graph.nodes.values() if "NonMaxSuppression" in n.op} - inside
+    before: set[Ref] = set()
+    after: set[Ref] = set()
+
+    def floats(refs: Sequence[Ref]) -> set[Ref]:
+        return {ref for ref in refs if graph.spec(ref).dtype in FLOATS}
+
+    passing = [
+        (node, {Ref(node.name, port) for port in range(len(node.outputs))})
+        for node in (graph.nodes.values() if seeds else ())
+        if not node.op.startswith(_TENSORFLOW_ENDS)
+    ]
+    for node, results in reversed(passing):
+        if node.name in seeds or results & before:
+            before |= floats(node.inputs)
+    for node, results in passing:
+        if node.name in seeds or floats(node.inputs) & after:
+            after |= results
+    carried = before | after
+    return [ref for ref in (*region.inputs, *region.outputs) if floats([ref]) & carried]
 
 
 def mark(values: Sequence[Value], exact: Collection[Value]) -> None:

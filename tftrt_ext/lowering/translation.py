@@ -60,7 +60,9 @@ def lower(
         outputs[_output(walk, ref, outputs)] = str(ref)
     peephole.fold(list(outputs))
     values = peephole.ancestors(list(outputs))
-    exactness.mark(values, walk.builder.exact)
+    edges = walk.inputs | dict(zip(region.outputs, outputs, strict=True))
+    boxes = {edges[ref] for ref in exactness.at_edges(graph, region) if ref in edges}
+    exactness.mark(values, walk.builder.exact | boxes)
     checkable = Checkable(walk.builder.required)
     needed = {*values, *checkable.measured, *checkable.read}
     deciding = emit.shape_deciding(values) | checkable.read

@@ -15,6 +15,7 @@ from tftrt_ext.core.graph import PARTS, Graph, Node, Ref, Region, Shape
 from tftrt_ext.core.races import Race
 from tftrt_ext.core.records import Records
 from tftrt_ext.core.segments import EngineOptions, Segment
+from tftrt_ext.lowering import exactness
 from tftrt_ext.partition import checks, loops, refusing, roles, settling
 from tftrt_ext.partition.regions import Terms, computing, partition
 from tftrt_ext.partition.sharing import share_sizes
@@ -45,7 +46,7 @@ class Policy:
     thrifty: bool = True
     """Light work must earn its engine call. False where the user has said what is worth one."""
     settles: bool = True
-    """Cut where shapes settle, although that leaves nodes in TensorFlow."""
+    """Leave nodes in TensorFlow so that shapes settle, and so that builds are quick."""
     kept: tuple[str, ...] = ()
     """Patterns for the names and op types of nodes that stay in TensorFlow."""
 
@@ -229,7 +230,7 @@ class _Planner:
         graph = analysis.graph
         refusals = {**lowering.refusals(graph), **broken, **analysis.pinned}
         if self._policy.settles:
-            refusals |= loops.moving_slices(graph, carried)
+            refusals |= loops.moving_slices(graph, carried) | refusing.slow_to_build(graph)
         bodies = {}
         for node in graph.nodes.values():
             if wish := self._wish(node):
@@ -386,6 +387,7 @@ class _Planner:
             parts.append((node.op, attrs, node.outputs, [labels[ref] for ref in node.inputs]))
             labels |= {Ref(name, port): (index, port) for port in range(len(node.outputs))}
         parts.append([labels[ref] for ref in region.outputs])
+        parts += [labels[ref] for ref in exactness.at_edges(graph, region)]
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def _digest(self, value: np.ndarray) -> str:

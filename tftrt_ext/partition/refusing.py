@@ -1,17 +1,18 @@
-"""Why nodes stay in TensorFlow with no rule at fault: the user's wish, or an op inside a call."""
+"""Why nodes stay in TensorFlow with no rule at fault: a wish, build time, or an op in a call."""
 
 from __future__ import annotations
 
 import fnmatch
 from collections.abc import Iterable
 
-from tftrt_ext.core.graph import Node
+from tftrt_ext.core.graph import Graph, Node
 from tftrt_ext.savedmodel import attrs, xla
 from tftrt_ext.savedmodel.flat import CALLS, Flat, Op
 from tftrt_ext.savedmodel.inline import has_tf1_control_flow
 from tftrt_ext.savedmodel.library import Library
 
 KEPT = "keep_in_tensorflow names it"
+_MOST_DETECTIONS = 16
 
 
 def is_named(node: Node, patterns: Iterable[str]) -> bool:
@@ -20,6 +21,23 @@ def is_named(node: Node, patterns: Iterable[str]) -> bool:
         for pattern in patterns
         for label in (node.name, node.op)
     )
+
+
+def slow_to_build(graph: Graph) -> dict[str, str]:
+    """A suppression is unrolled, and the builder's time grows faster than its steps do."""
+    found = {}
+    for node in graph.nodes.values():
+        if node.op == "CombinedNonMaxSuppression":
+            _, scores, quota, total, *_ = node.inputs
+            classes = (graph.spec(scores).shape or [None])[-1]
+            if classes and quota in graph.constants and total in graph.constants:
+                steps = min(graph.constants[total].item(), graph.constants[quota].item() * classes)
+                if steps > _MOST_DETECTIONS:
+                    found[node.name] = (
+                        f"beyond {_MOST_DETECTIONS} detections it is slow to build, and this one "
+                        f"has {steps}; require_full_conversion takes up to 128"
+                    )
+    return found
 
 
 def blocker(op: Op, library: Library) -> tuple[str, str] | None:
