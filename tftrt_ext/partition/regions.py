@@ -137,6 +137,8 @@ class _Cut:
     def _objection(self, nodes: Sequence[Node]) -> str | None:
         graph, least = self._graph, self._terms.minimum_size
         size = sum(n.op not in roles.FREE for node in nodes for n in (node, *node.inner_nodes()))
+        if size and (self._is_whole or not self._terms.thrifty):  # As TF-TRT counts.
+            size += len({ref for node in nodes for ref in node.inputs if ref in graph.constants})
         if size < max(least, 1):
             return f"its segment has {size} of the {least} nodes that minimum_segment_size asks"
         names = {node.name for node in nodes}

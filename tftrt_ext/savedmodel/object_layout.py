@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tftrt_ext.core.graph import Ref
-from tftrt_ext.savedmodel import attrs, entry, host_asserts, op_names, twins, xla
+from tftrt_ext.savedmodel import attrs, control_flow, entry, host_asserts, op_names, twins, xla
 from tftrt_ext.savedmodel.entry import BundleAsset, Entry
 from tftrt_ext.savedmodel.flat import (
     ARG,
@@ -39,6 +39,8 @@ _KERAS_TRACES = ("__call__", "call_and_return_all_conditional_losses", "keras_ap
 _KERAS_CALL = "call_and_return_conditional_losses"
 """What a model that tf-keras revives from its traces calls."""
 _TWIN = "tftrt_twin"
+_HOLDER = "tftrt_bundle_from_captured_inputs"
+"""Freezing turns it into a required argument, and TensorFlow's error gives only its name."""
 
 
 class ObjectLayout:
@@ -150,10 +152,10 @@ class ObjectLayout:
             # bound, unread, so that whoever keeps or saves only this function keeps the bundle.
             bound, read = self._bound(old, flat), flat.read_refs()
             kept = [i for i, arg in enumerate(flat.args) if arg not in bound or Ref(arg) in read]
-            holder = Op(Names(flat.ops).fresh("tftrt_bundle"), ARG, outputs=(entry.HANDLE,))
+            holder = Op(Names(flat.ops).fresh(_HOLDER), ARG, outputs=(entry.HANDLE,))
             args = (*(flat.args[i] for i in kept), holder.name)
             flat = flat.but(args=args, ops={**flat.ops, holder.name: holder}, attr={}).pruned()
-            renamed[old] = name = library.add("tftrt_entry", host_asserts.on_host(flat))
+            renamed[old] = name = library.add("tftrt_entry", host_asserts.on_host(_fetchable(flat)))
 
             saved = objects.concrete_functions[name]
             saved.CopyFrom(objects.concrete_functions[old])
@@ -191,6 +193,20 @@ class ObjectLayout:
             flat = self._source.library.inlined(name)
             self._works[name] = twins.work_of(flat, self._bound(name, flat), self._source.library)
         return self._works[name]
+
+
+def _fetchable(flat: Flat) -> Flat:
+    """Freezing asks for each result by name, and a lowered `Case` or `While` has lost its own."""
+    names = Names(flat.ops)
+    ends = {
+        ref: identity(names.fresh(f"{ref.node}/fetched"), ref, flat.spec(ref))
+        for ref in flat.results
+        if flat.ops[ref.node].op in control_flow.KINDS
+    }
+    return flat.but(
+        ops={**flat.ops, **{op.name: op for op in ends.values()}},
+        results=tuple(Ref(ends[ref].name) if ref in ends else ref for ref in flat.results),
+    )
 
 
 def _root_traces(objects: SavedObjectGraph) -> set[str]:
