@@ -19,6 +19,9 @@ from tftrt_ext.errors import TftrtError
 from tftrt_ext.runtime.backends import onnx_runtime
 from tftrt_ext.savedmodel import graph_of
 
+WITHOUT_KERNEL = ("cuDNN LSTM", "cuDNN GRU")
+"""TensorFlow's own ops for these fail on cuDNN 9, so build() cannot watch them."""
+
 
 class Suite:
     """Several cases in one SavedModel. Those that take the same tensor share an input."""
@@ -27,6 +30,7 @@ class Suite:
         self.cases = cases
         has_gpu = bool(tf.config.list_physical_devices("GPU"))
         self.can_build = has_gpu or not any(case.gpu_only for case in cases)
+        self.can_build &= not any(case.name in WITHOUT_KERNEL for case in cases)
         tensors = dict.fromkeys(tensor for case in cases for tensor in case.inputs)
         self.names = {tensor: f"x{index:02d}" for index, tensor in enumerate(tensors)}
         for case in cases:

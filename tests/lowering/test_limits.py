@@ -249,3 +249,10 @@ def test_the_page_of_ops_is_current():
     text = PAGE.read_text()
     assert listing.updated(text) == text, "run: python -m tftrt_ext.lowering.listing docs/ops.md"
     assert len(registry.RULES) >= 170
+
+
+def test_a_mean_of_clipped_integers_fits_in_32_bits():
+    spec = tf.TensorSpec((None, 6), tf.int32)
+    clipped = Direct(lambda i: tf.reduce_mean(tf.clip_by_value(i, -9, 9), 1), spec)
+    assert not clipped.lowered.needs_int64
+    assert Direct(lambda i: tf.reduce_mean(tf.maximum(i, -9), 1), spec).lowered.needs_int64

@@ -7,7 +7,7 @@ import pytest
 
 from tests import support
 from tests.lowering.cases import BUILT
-from tests.lowering.harness import Suite, failures
+from tests.lowering.harness import WITHOUT_KERNEL, Suite, failures
 from tests.lowering.table import FAMILIES
 from tftrt_ext import bundle, runtime
 from tftrt_ext.core.profiles import Profile
@@ -25,6 +25,7 @@ APART = {
     "masked halves": "halves",
     "sizes filled with infinity": "sizes",
     "bytes masked with infinity": "bytes",
+    **dict.fromkeys(WITHOUT_KERNEL, "old cudnn"),
     **{case.name: "clips" for case in FAMILIES["quantization"] if "before a grid" in case.name},
 }
 GROUPS = collections.defaultdict(list)

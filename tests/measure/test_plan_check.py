@@ -1,6 +1,7 @@
 """Here ONNX Runtime is the backend. Its plans hold the weak form, which can be made to differ."""
 
 import dataclasses
+import warnings
 
 import numpy as np
 import pytest
@@ -57,6 +58,17 @@ def test_a_graph_that_magnifies_rounding_keeps_its_plan(on_cpu):
     )
     (built,) = engines.with_plans([chaotic], check=plan_check.checked)
     assert built.plans and built.records.plan_checks[0].distance > 0.01
+
+
+def test_one_wrong_id_is_enough_where_rounding_changes_none(on_cpu):
+    text = "(float[n,32] x) => (int64[n] y) { p = MatMul(x, w) y = ArgMax<axis=1, keepdims=0>(p) }"
+    right, wrong = model(text, w=WEIGHTS), Form(model(text, w=WEIGHTS[:, ::-1]))
+    for weak, plans in ((Form(right), 1), (wrong, 0)):
+        ids = segment(right, precision="FP16", forms={"weak": weak}, profiles=(batches(2),))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", TftrtWarning)
+            (built,) = engines.with_plans([ids], check=plan_check.checked)
+        assert (len(built.plans), len(caught)) == (plans, 1 - plans)
 
 
 def test_a_real_request_is_repeated_to_fill_a_profile_that_none_reached():

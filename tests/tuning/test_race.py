@@ -168,7 +168,7 @@ def test_where_it_can_time_the_command_line_keeps_no_loser(dense, tmp_path, cloc
     cli.keeps_slower = False
     clock([2, 1])
     printed = cli("convert", dense, tmp_path / "raced", *flags).stdout
-    assert "the model is unchanged, and no faster than its source" in printed
+    assert "the model is unchanged, and no faster than its source" in " ".join(printed.split())
     assert not support.segments_of(tmp_path / "raced")
 
 

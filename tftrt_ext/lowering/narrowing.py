@@ -118,6 +118,9 @@ def _result(
         return (min(lows[0], 0), max(highs[0], 0)) if lows[1] >= 0 else (-largest, largest)
     if op == "FloorMod":
         return min(lows[1], 0), max(highs[1], 0)
+    if op in ("Minimum", "Maximum"):
+        pick = min if op == "Minimum" else max
+        return pick(lows), pick(highs)
     if op == "ClipByValue":
         return min(lows[1:]), max(highs[1:])
     if op in ("Sum", "Mean", "Cumsum"):

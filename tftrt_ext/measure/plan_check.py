@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
+import onnx_ir as ir
 
 from tftrt_ext import runtime
 from tftrt_ext.core.records import PlanCheck, PlanContents
@@ -20,6 +21,7 @@ from tftrt_ext.errors import warn
 from tftrt_ext.export import writing
 from tftrt_ext.measure import metrics, samples
 from tftrt_ext.measure.samples import Sample
+from tftrt_ext.precision.editing import copy_of
 from tftrt_ext.runtime.backends import onnx_runtime
 
 _LIMITS = {"FP32": 1e-5, "FP16": 1e-3, "BF16": 1e-2, "INT8": 2e-2, "FP8": 2e-2}
@@ -27,7 +29,8 @@ _LIMITS = {"FP32": 1e-5, "FP16": 1e-3, "BF16": 1e-2, "INT8": 2e-2, "FP8": 2e-2}
 _MOST_CHANGED = 0.25
 """The share of ids or flags that may differ."""
 _FEW = 8
-"""Under this many numbers, one near a threshold or near zero can change everything."""
+"""Under this many numbers, a float near zero is no measure, and no share of ids is either."""
+_TRIALS = 4
 _MARGIN = 10
 """A plan may be this many times as far off as mere rounding puts the graph itself."""
 _ROWS = [0, 1, -2, -1]
@@ -91,22 +94,20 @@ class _Graph:
 
     def __init__(self, segment: Segment, *, is_made_up: bool) -> None:
         self._segment, self._is_made_up = segment, is_made_up
-        is_quantized = segment.precision in ("INT8", "FP8")
-        self._form, self._rounded_form = ("weak", "float") if is_quantized else ("float", "strong")
+        self._is_quantized = eight = segment.precision in ("INT8", "FP8")
+        self._form, self._rounded_form = ("weak", "float") if eight else ("float", "strong")
         has_tf32 = segment.precision == "FP32" and segment.options.tf32
         self._limit = _LIMITS["FP16" if has_tf32 else segment.precision]
-        self._session = functools.cache(
-            lambda form: onnx_runtime.session(segment.forms.get(form, segment.forms["float"]).model)
-        )
+        self._session = functools.cache(lambda: onnx_runtime.session(self._model(self._form)))
 
     def judge(self, sample: Sample, outputs: Sample) -> tuple[float, str | None] | None:
         """The largest cosine distance, and what is wrong if anything is. None for no verdict."""
         rows = {len(array) if array.ndim else 0 for array in (*sample, *outputs)}
         if self._segment.records.has_independent_rows and len(rows) == 1 and max(rows) > len(_ROWS):
             sample, outputs = ([array[_ROWS] for array in arrays] for arrays in (sample, outputs))
-        if (expected := self._run(self._form, sample)) is None:
+        if (expected := self._run(self._session, sample)) is None:
             return None
-        others: Callable[[], list[Sample]] = functools.cache(lambda: list(self._rounded(sample)))
+        others: Callable[[], list[Sample]] = functools.cache(lambda: self._rounded(sample))
         largest = 0.0
         for index, binding in enumerate(self._segment.outputs):
             wanted, is_float = expected[index], "float" in binding.dtype
@@ -115,7 +116,7 @@ class _Graph:
             largest = max(largest, found) if is_float and found < math.inf else largest
             limit = self._limit if is_float else _MOST_CHANGED
             if wanted.size < _FEW:
-                limit = min(100 * limit, 1.0)
+                limit = min(100 * limit, 1.0) if is_float or self._is_quantized else 0.0
             if found <= limit:
                 continue
             spreads = (metrics.distance(wanted, other[index]).values for other in others())
@@ -128,23 +129,36 @@ class _Graph:
                 )
         return largest, None
 
-    def _rounded(self, sample: Sample) -> Iterator[Sample]:
+    def _rounded(self, sample: Sample) -> list[Sample]:
         """Answers that are as right as the expected one, within the precision."""
         bits = {"FP32": 10 if self._segment.options.tf32 else 20, "FP16": 10}
         step = 2.0 ** -bits.get(self._segment.precision, 7)
         random = np.random.default_rng(0)
-        nudged = [
-            np.asarray(x * (1 + step * random.uniform(-1, 1, x.shape)), x.dtype)
-            if x.dtype == np.float32
-            else x
-            for x in sample
-        ]
-        yield from filter(None, [self._run(self._rounded_form, sample)])
-        yield from filter(None, [self._run(self._form, nudged)])
 
-    def _run(self, form: str, sample: Sample) -> Sample | None:
+        def nudged(x: np.ndarray) -> np.ndarray:
+            if x.dtype != np.float32:
+                return x
+            return np.asarray(x * (1 + 4 * step * (random.random(x.shape, np.float32) - 0.5)))
+
+        def with_nudged_weights() -> Any:
+            model = copy_of(self._model(self._form))
+            for value in model.graph.initializers.values():
+                if value.const_value is not None and value.const_value.size > _FEW:
+                    value.const_value = ir.Tensor(
+                        nudged(value.const_value.numpy()), name=value.name
+                    )
+            return onnx_runtime.session(model)
+
+        answers = [self._run(lambda: onnx_runtime.session(self._model(self._rounded_form)), sample)]
+        answers += [self._run(with_nudged_weights, [*map(nudged, sample)]) for _ in range(_TRIALS)]
+        return [answer for answer in answers if answer is not None]
+
+    def _model(self, form: str) -> ir.Model:
+        return self._segment.forms.get(form, self._segment.forms["float"]).model
+
+    def _run(self, session: Callable[[], Any], sample: Sample) -> Sample | None:
         try:
-            return self._session(form).run(None, feed(self._segment, sample))
+            return session().run(None, feed(self._segment, sample))
         except onnx_runtime.REFUSALS:
             return None
 

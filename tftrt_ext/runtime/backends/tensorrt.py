@@ -43,9 +43,11 @@ class _Errors(threading.local):
 
     def __init__(self) -> None:
         self.messages: list[str] = []
+        self.last_warning = ""
 
     def clear(self) -> None:
         self.messages.clear()
+        self.last_warning = ""
 
     def require(self, result: Any, what: str) -> Any:
         if result is None or result is False:
@@ -68,6 +70,8 @@ def _logger(trt: Any) -> Any:
             is_noise = "myelinCache.h" in message or "timing cache will not" in message
             if int(severity) <= error and not is_noise and len(_errors.messages) < 16:
                 _errors.messages.append(message)
+            elif severity == trt.ILogger.Severity.WARNING:
+                _errors.last_warning = message
 
     return Logger()
 
@@ -129,6 +133,8 @@ class TensorRt:
             created = kind(self._logger)
         except TypeError:  # What the bindings make of a null pointer. The reason is in the log.
             created = None
+            if not _errors.messages:  # TensorRT 8.6 only warns that CUDA did not start.
+                _errors.messages.append(_errors.last_warning)
         _errors.require(created, f"TensorRT cannot create its {kind.__name__.lower()}")
         keep_forever(created)
         if spec.device:
