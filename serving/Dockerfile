@@ -6,7 +6,7 @@
 
 ARG TF_SERVING_VERSION=2.20.0
 # The version of NVIDIA's packages. Take a build for CUDA 12, which is what the server runs on.
-ARG TENSORRT_VERSION=8.6.1.6-1+cuda12.0
+ARG TENSORRT_VERSION=10.16.1.11-1+cuda12.9
 
 # This image has the release's sources in /tensorflow-serving, and its Bazel and compilers.
 FROM tensorflow/serving:${TF_SERVING_VERSION}-devel-gpu AS build

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         TrtConversionParams,
         TrtPrecisionMode,
     )
+    from tftrt_ext.tools.exporting import export_model
     from tftrt_ext.trt_convert import supported_profile_strategies
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "TrtPrecisionMode",
     "Unsupported",
     "Value",
+    "export_model",
     "load",
     "lowers",
     "merge_calibration_caches",
@@ -52,7 +54,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """The converter takes seconds to import, which a process that only serves need not spend."""
     if name in __all__:
-        for part in ("trt_convert", "options", "calibration", "lowering"):
+        for part in ("trt_convert", "options", "calibration", "lowering", "tools.exporting"):
             if hasattr(module := importlib.import_module(f"{__name__}.{part}"), name):
                 return getattr(module, name)
     if name in ("trt_convert", "bundle"):

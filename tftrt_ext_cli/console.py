@@ -157,6 +157,7 @@ _FLAGS = {
     "Import the package that defines them (tensorflow_text, say) or call tf.load_op_library": (
         "Pass --import with their package (tensorflow_text, say) or .so file"
     ),
+    "force=True": "--force",
     "use_calibration=False": "--no-calibration",
 }
 

@@ -146,7 +146,7 @@ def convert(
         bool, Option("--hardware-compatible", help="Plans for Ampere and later.")
     ] = False,
     version_compatible: Annotated[
-        bool, Option("--version-compatible", help="Plans for later TensorRTs too.")
+        bool, Option("--version-compatible", help="Plans for later minor versions too.")
     ] = False,
     tf32: Annotated[
         bool | None, Option(help="TF32 in FP32 products. By default, as TensorFlow has it.")
@@ -180,13 +180,25 @@ def inspect(
     tag: Tags = None,
     signature: Signatures = None,
     html: Html = None,
+    server_gpu: Annotated[
+        str | None,
+        Option(metavar="9.0", help="Only say whether the plans fit this compute capability."),
+    ] = None,
+    server_tensorrt: Annotated[
+        str | None, Option(help="That server's TensorRT. [default: that of serving/Dockerfile]")
+    ] = None,
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
     """Say what would be converted, or what a converted model holds."""
     with console.user_errors(imports):
+        from tftrt_ext.tools import server_fit
         from tftrt_ext_cli import commands
 
+        if server_gpu or server_tensorrt:
+            found = server_fit.judge(model, server_gpu, server_tensorrt)
+            console.result(found, server_fit.lines(found), as_json=as_json, passed=found["fits"])
+            return
         commands.show(commands.inspect(model, tag, signature, html), html, as_json, judge=False)
 
 
@@ -258,6 +270,51 @@ def rebuild(
 
         report = rebuilding.rebuild(model, backend, optimization_level, timing_cache)
         commands.show(report, None, as_json)
+
+
+@app.command()
+def export(
+    model: Model,
+    destination: Annotated[
+        Path, Argument(metavar="OUT", help="The file, or Triton's model repository.")
+    ],
+    to: Annotated[str, Option(help="onnx, plan or triton.")],
+    signature: Annotated[
+        str | None, Option(metavar="KEY", help="[default: serving_default, or the only one]")
+    ] = None,
+    tag: Tags = None,
+    backend: Backend = None,
+    name: Annotated[
+        str | None, Option(help="The model's name in Triton. [default: its folder's]")
+    ] = None,
+    triton_backend: Annotated[
+        str | None, Option(help="tensorrt or python. [default: tensorrt where it can]")
+    ] = None,
+    force: Annotated[
+        bool, Option("--force", help="Replace the file, or add a version to the repository.")
+    ] = False,
+    imports: Imports = None,
+    as_json: Json = False,
+) -> None:
+    """Write a converted model as an ONNX file, a TensorRT plan, or a repository for Triton."""
+    with console.user_errors(imports):
+        from tftrt_ext.tools.exporting import export_model
+
+        found = export_model(
+            model,
+            destination,
+            to,
+            signature=signature,
+            tags=tag,
+            backend=backend,
+            name=name,
+            triton_backend=triton_backend,
+            force=force,
+        )
+        console.note(", for ".join(filter(None, [f"Wrote {found['path']}", found["target"]])))
+        for note in found["notes"]:
+            console.note(f"note: {note}")
+        console.result(found, found["commands"], as_json=as_json)
 
 
 @app.command()

@@ -43,6 +43,10 @@ TFTRT_EXPORT void TftrtSetIntercepted(const char* key, int32_t intercepted) {
 
 TFTRT_EXPORT const char* TftrtCompiledTensorRt() { return CompiledTensorRtVersion(); }
 
+TFTRT_EXPORT int32_t TftrtAdmits(const char* target, const char* machine) {
+  return Admits(target, machine);
+}
+
 TFTRT_EXPORT int64_t TftrtCudaGraphLaunches() { return CudaGraph::launches; }
 
 // With an empty name, the one that a node would choose.

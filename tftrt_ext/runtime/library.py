@@ -47,6 +47,7 @@ for _name, (_result, *_arguments) in {
     "TftrtCloseHost": (None,),
     "TftrtSetIntercepted": (None, c_char_p, c_int32),
     "TftrtCompiledTensorRt": (c_char_p,),
+    "TftrtAdmits": (c_int32, c_char_p, c_char_p),
     "TftrtCudaGraphLaunches": (c_int64,),
     "TftrtFindBackend": (POINTER(Table), c_char_p, c_int32, _Sink),
     "TftrtLoad": (c_void_p, c_char_p, c_char_p, _Sink),

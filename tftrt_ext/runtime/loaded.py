@@ -97,10 +97,11 @@ def build_plans(
     *,
     backend: str | None = None,
     timing_cache: str | os.PathLike[str] | None = None,
+    as_one: bool = False,
 ) -> list[Plan | str]:
     """A plan for each of the segment's profiles, or the builder's message where there is none.
 
-    Where the segment `shares_weights`, the plans may all have the same data.
+    Where the segment `shares_weights`, the plans may all have the same data. `as_one` demands it.
     `timing_cache` is a file that is read if it exists, and written with what the builds add.
     """
     key, segment = loaded._find(name)
@@ -117,10 +118,12 @@ def build_plans(
         return str(error)
 
     with ThreadPoolExecutor(at_once) as pool:
-        if total > 1 and segment.options.shares_weights and _shares_weights(chosen):
+        if as_one or (total > 1 and segment.options.shares_weights and _shares_weights(chosen)):
             joint = pool.submit(build, 0, total).result()  # Ctrl-C must not land in a backend.
             if isinstance(joint, Plan):
                 return [replace(joint, profile=index, index=index) for index in range(total)]
+            if as_one:
+                return [joint] * total
         return list(pool.map(build, range(total)))
 
 
