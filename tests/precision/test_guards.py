@@ -39,6 +39,14 @@ PINNED = {
         lambda y, n: y * 40 * tf.math.rsqrt(tf.reduce_mean(tf.square(y * 40), -1, keepdims=True)),
         "squares",
     ),
+    "a norm over a free axis": (
+        lambda y, n: tf.nn.batch_normalization(y + 9, *tf.nn.moments(y + 9, [0]), 0, 1, 1e-5),
+        "a norm's statistics",
+    ),
+    "a mask of -1e4 throughout, in no attention": (
+        lambda y, n: tf.nn.softmax(tf.tanh(y) * 4 + tf.cast(n < 5, "float32") * -1e4),
+        "adds a mask",
+    ),
     "a phase": (lambda y, n: y * tf.sin(positions(y) * 1234.567), "Sin"),
     "a polynomial of mixed signs": (
         lambda y, n: tf.tanh((z := y * 300) * z * z * 1e-2 - z * z * 1e-2),

@@ -79,6 +79,7 @@ UNFUSED = {
         s / 4 * floats(causal(s)) - 1e4 * (1 - floats(causal(s))) + (1 - floats(m)) * -1e4
     ),
     "multiplied by integers": lambda s, m: softmax(s / 4 * floats(m) - 1e9 * (1 - floats(m))),
+    "a mask of the queries": lambda s, m: softmax(s / 4 + flipped(1 - floats(m)) * -1e9),
     "another mask afterwards": lambda s, m: (
         softmax(tf.where(flags(m), s / 4, -1e9)) * floats(flipped(flags(m)))
     ),

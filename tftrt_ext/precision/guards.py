@@ -48,6 +48,7 @@ HALF_MAX = 65504.0
 HALF_TINY = 2.0**-14
 HEADROOM = 4.0
 """Requests may exceed the calibration data by this factor before a half tensor overflows."""
+_MASK = 1e4
 
 _SAFE_IN_HALF = (
     PRODUCTS
@@ -177,6 +178,8 @@ def out_of_range(facts: Facts) -> Pins:
         if peak > HALF_MAX / (1 if is_constant else HEADROOM) and value not in harmless:
             source = "a constant is" if is_constant else "the data reached"
             huge[value] = f"{source} {peak:.2g}, which is too large for FP16"
+    for node in filter(lambda node: _buries(node, facts), facts.nodes):
+        huge.setdefault(node.outputs[0], "it adds a mask, in which FP16 would lose the scores")
     yield from ((value, huge[value]) for value in facts.inputs if value in huge)
     for node in facts.nodes:
         if node.op_type == "ConstantOfShape" and "value" in node.attributes:
@@ -194,6 +197,14 @@ def out_of_range(facts: Facts) -> Pins:
                 )
                 if value.dtype == FLOAT and is_unknown:
                     huge.setdefault(value, reasons[0])
+
+
+def _buries(node: ir.Node, facts: Facts) -> bool:
+    """As -1e4 does, which FP16 holds. A row that has it throughout needs the other digits."""
+    if node.op_type not in ("Add", "Sub"):
+        return False
+    small, large = sorted(operands(node), key=lambda value: _peak(value, facts)[0])
+    return facts.seen(small) < _MASK / 100 and _peak(large, facts)[0] >= _MASK
 
 
 def _passes_on(node: ir.Node, huge: list[bool]) -> bool:
@@ -278,13 +289,23 @@ def _why_statistic(node: ir.Node, facts: Facts) -> str | None:
         if source is not None and source.is_integer() and not (is_small or is_mask):
             return "it computes with integers that 16 bits may not hold"
     elif node.op_type == "ReduceMean":
-        if any(reader.op_type in ("Sub", "Neg") for reader, _ in readers(result)):
+        if _is_subtracted(result):
             return "it computes a norm's statistics"
     elif _grows(node) and node not in facts.tolerant:
         return "it computes with squares or powers, which may outgrow 16 bits"
     elif node.op_type in _ACCUMULATING:
         return "it computes with a sum or a reciprocal, which may outgrow 16 bits"
     return None
+
+
+def _is_subtracted(mean: ir.Value) -> bool:
+    """Or squared, for a variance. Over a free axis, a mean first passes a test for no elements."""
+    return any(
+        reader.op_type in ("Sub", "Neg")
+        or _grows(reader)
+        or (reader.op_type in ("Where", *REARRANGEMENTS) and _is_subtracted(reader.outputs[0]))
+        for reader, _ in readers(mean)
+    )
 
 
 def unknown_ops(facts: Facts) -> Pins:

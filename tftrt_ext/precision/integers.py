@@ -72,7 +72,9 @@ def multiples(ops: Ops, value: ir.Value, unit: float, job: Job, depth: int = _DE
     if node.op_type == "Cast":
         return inner(operand(node, 0))
     if node.op_type in REARRANGEMENTS:
-        return ops.like(node, inner(operand(node, 0)))
+        moved = ops.like(node, inner(operand(node, 0)))
+        moved.shape = node.outputs[0].shape  # Inference would lose a computed shape.
+        return moved
     if node.op_type in ("Add", "Max", "Min", "Sub"):
         return ops.op(node.op_type, *map(inner, operands(node)))
     if node.op_type == "Neg":

@@ -17,7 +17,7 @@ def _over_rows(reduced: ir.Value) -> rewriter.MatchResult:
     axes = node.attributes.get_ints("axes", ()) if given is None else given.tolist()
     if list(axes) != [rank_of(reduced) - 1] or not node.attributes.get_int("keepdims", 1):
         return result.fail("it does not reduce the last axis alone", node)
-    return result
+    return result if rank_of(reduced) > 1 else result.fail("TensorRT needs two axes", node)
 
 
 class Spelled(rewriter.RewriteRuleClassBase):

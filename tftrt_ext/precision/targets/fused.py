@@ -69,6 +69,9 @@ def _mixing(parts: _Parts) -> ir.Node | None:
     mixing = only_reader(weights, "MatMul")
     if mixing is None or operand(mixing, 0) is not weights or rank_of(weights) not in (3, 4):
         return None
+    # The op pads a mask that is shorter than the keys, where `Add` broadcasts it.
+    if parts.bias is not None and tuple(parts.bias.shape or ())[-1:] in ((), (1,)):
+        return None
     tensors = (*operands(parts.product), operand(mixing, 1), weights)
     if len(set(map(_untransposed, tensors))) < len(tensors):  # The builder may crash on these.
         return None
