@@ -69,6 +69,7 @@ LOOPS = [
     Case(
         "scan backward", lambda x, h: tf.scan(step, time_major(x), h, reverse=True), SERIES, STATE
     ),
+    Case("scan that keeps its state", lambda x: tf.scan(lambda a, _: a, time_major(x)), SERIES),
     Case("fold from the left", lambda x: tf.foldl(lambda a, b: a * 0.5 + b, time_major(x)), SERIES),
     Case("fold from the right", lambda x: tf.foldr(step, time_major(x)), SERIES),
     Case("map", lambda x: tf.map_fn(lambda row: tf.nn.softmax(row @ _KERNEL()), x), SERIES),

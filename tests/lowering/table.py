@@ -75,6 +75,7 @@ UNARY = [
     Case("gelu by erf", lambda x: 0.5 * x * (1 + tf.math.erf(x / 2**0.5)), Y),
     Case("nearly gelu", lambda x: 0.5 * x * (1 + tf.math.erf(x * 0.707)), Y),
     Case("hard silu", keras.activations.hard_silu, X),
+    Case("softmaxes of a vector", lambda x: (tf.nn.softmax(x[0]), tf.nn.log_softmax(x[0])), X),
     Case("softmax on an inner axis", partial(tf.nn.softmax, axis=1), SEQUENCE),
 ]
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tftrt_ext.lowering import arrays, onnx_ops
+from tftrt_ext.lowering import arrays, layout, onnx_ops
 from tftrt_ext.lowering.dims import Dim
 from tftrt_ext.lowering.onnx_ops import PARAMETER, PORT
 from tftrt_ext.lowering.peephole import ancestors
@@ -66,6 +66,23 @@ def varying(roots: Sequence[Value], parameters: Collection[Value]) -> list[Value
 
 
 def scan(loop: Loop) -> Ends:
+    """Less what no step changes, which TensorRT's compiler fails to collect."""
+    kept = {p: state.first for p, state in loop.states.items() if state.next is p}
+    for p, first in kept.items():
+        p.op, p.inputs = "Identity", (first,)
+    states = {p: state for p, state in loop.states.items() if p not in kept}
+    changing = varying(loop.collected, {*states, *loop.sequences})
+    same = {
+        x: layout.expand(layout.unsqueeze(x, 0), (loop.count, *x.shape))
+        for x in loop.collected
+        if x not in changing
+    }
+    rest = replace(loop, states=states, collected=[x for x in loop.collected if x not in same])
+    ends = _scan(rest) if rest.results else Ends({}, {})
+    return Ends({**ends.last, **kept}, {**ends.stacked, **same})
+
+
+def _scan(loop: Loop) -> Ends:
     graph = loop.results[0].graph
     if not loop.states:  # TensorRT's parser needs one.
         zero = graph.constant(0, "int32")

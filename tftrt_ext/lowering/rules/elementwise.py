@@ -176,9 +176,16 @@ def softplus(graph: Builder, x: Value) -> Value:
 def softmax(graph: Builder, x: Value) -> Value:
     if heads := layout.unmerged(x):
         return layout.reshape(softmax(graph, heads), x.shape)
-    return graph.add("Softmax", [x], x.shape, axis=x.rank - 1)
+    return _over_rows("Softmax", x)
 
 
 @lowers("LogSoftmax", dtypes=FLOATS)
 def log_softmax(graph: Builder, x: Value) -> Value:
-    return graph.add("LogSoftmax", [x], x.shape, axis=x.rank - 1)
+    return _over_rows("LogSoftmax", x)
+
+
+def _over_rows(op: str, x: Value) -> Value:
+    """TensorRT needs two axes."""
+    rows = layout.unsqueeze(x, 0) if x.rank == 1 else x
+    y = x.graph.add(op, [rows], rows.shape, axis=rows.rank - 1)
+    return layout.squeeze(y, [0]) if x.rank == 1 else y
