@@ -15,13 +15,13 @@ from tftrt_ext import bundle
 from tftrt_ext.core.segments import Segment
 
 _COLUMNS = (
-    "Model | Conversion | Backend | Nodes | Quantized multiply-adds | Relative error | "
-    "Cosine distance | Mean by example | Worst | Centred | Top-1 agreement | Where clear | "
-    "Seconds to build"
+    "Model | Conversion | Backend | Nodes | Quantized multiply-adds | Top-1 agreement | "
+    "Where clear | Worst cosine distance | Mean | Centred | Relative error | Seconds to build"
 )
 
 _CLEAR_MARGIN = 1.0
 _PARTS = ("test", "validation", "unfamiliar")
+_TEXTS = {"distilbert": samples.sentence_batches, "minilm": samples.query_batches}
 
 
 def parse() -> argparse.Namespace:
@@ -30,26 +30,26 @@ def parse() -> argparse.Namespace:
     add("names", nargs="+", choices=models.NAMES)
     add("--models", type=Path, required=True, help="where SavedModels are, or are exported to")
     add("--images", type=Path, help="crops from `python -m benchmarks.accuracy.samples FILE.npz`")
-    add("--part", choices=_PARTS, default="test", help="what to measure on")
+    add("--parts", nargs="+", choices=_PARTS, default=["test"], help="what to measure on")
     add("--test-batches", type=int, help="test on only this many batches of 8")
-    add("--precisions", nargs="+", default=["INT8"], type=str.upper)
+    add("--precisions", nargs="*", default=["INT8"], type=str.upper)
     add("--algorithms", nargs="+", default=[None], help="calibration algorithms to compare")
     add("--max-error", type=float, help="the error budget for INT8")
+    add("--metric", help="what the budget measures, such as top1")
     add("--baseline", action="store_true", help="also run ONNX Runtime's quantize_static")
+    add("--modelopt", type=Path, help="also run Model Optimizer, with this Python")
     add("--optimization-level", type=int, default=0)
     add("--layers", type=Path, help="on a GPU, append the engine inspector's layers to this file")
-    options = parser.parse_args()
-    if options.part == "unfamiliar" and set(options.names) - set(models.IMAGE_MODELS):
-        parser.error("--part unfamiliar has only photographs")
-    return options
+    return parser.parse_args()
 
 
-def data(name: str, images: Path | None, part: str) -> list[samples.Batches]:
-    """The batches to calibrate on, and those to measure on."""
-    if name not in models.IMAGE_MODELS:
-        return [samples.sentence_batches(key) for key in ("calibration", part)]
+def data(name: str, images: Path | None, parts: list[str]) -> dict[str, samples.Batches]:
+    """By part, with "calibration". Only photographs have an unfamiliar part."""
+    parts = ["calibration", *parts]
+    if name in _TEXTS:
+        return {part: _TEXTS[name](part) for part in parts if part != "unfamiliar"}
     crops = np.load(images) if images else samples.photographs()
-    return [samples.image_batches(crops[key], name) for key in ("calibration", part)]
+    return {part: samples.image_batches(crops[part], name) for part in parts}
 
 
 def figures(actual: np.ndarray, expected: np.ndarray) -> list[str]:
@@ -60,13 +60,12 @@ def figures(actual: np.ndarray, expected: np.ndarray) -> list[str]:
     second, first = np.sort(expected, axis=1)[:, -2:].T
     clear = first - second > _CLEAR_MARGIN
     return [
-        f"{np.linalg.norm(actual - expected) / np.linalg.norm(expected):.2g}",
-        f"{answer.cosine_distances(expected.ravel(), actual.ravel())[0]:.2g}",
-        f"{distances.mean():.2g}",
-        f"{distances.max():.2g}",
-        f"{answer.cosine_distances(*centred)[0]:.2g}",
         f"{agrees.mean():.1%}",
         f"{agrees[clear].sum()} of {clear.sum()}",
+        f"{distances.max():.2g}",
+        f"{distances.mean():.2g}",
+        f"{answer.cosine_distances(*centred)[0]:.2g}",
+        f"{np.linalg.norm(actual - expected) / np.linalg.norm(expected):.2g}",
     ]
 
 
@@ -83,10 +82,22 @@ def quantized_share(segments: list[Segment]) -> str:
 def measure(name: str, options: argparse.Namespace, scratch: Path) -> list[str]:
     """Prints a model's rows, and returns remarks to print under the table."""
     source = models.exported(name, options.models)
-    calibration, test = data(name, options.images, options.part)
-    test = test[: options.test_batches]
-    expected = answer.logits(source, test)
+    found = data(name, options.images, options.parts)
+    calibration = found.pop("calibration")
+    parts = {part: batches[: options.test_batches] for part, batches in found.items()}
+    test = [batch for batches in parts.values() for batch in batches]
+    expected = answer.remembered(source, test)
     remarks = []
+
+    def rows(
+        cells: list[object], actual: np.ndarray, seconds: str = "", wanted: np.ndarray = expected
+    ) -> None:
+        start = 0
+        for part, batches in parts.items():
+            end = start + sum(len(next(iter(batch.values()))) for batch in batches)
+            row(f"{name}, {part}", *cells, *figures(actual[start:end], wanted[start:end]), seconds)
+            start = end
+
     for precision in options.precisions:
         quantizes = precision in ("INT8", "FP8")
         for algorithm in options.algorithms if quantizes else [None]:
@@ -104,6 +115,7 @@ def measure(name: str, options: argparse.Namespace, scratch: Path) -> list[str]:
                 # The algorithms share one pass over the data. A budget must hold batches out.
                 calibration_cache=None if budget else scratch / "cache.json",
                 max_error=budget,
+                error_metric=options.metric if budget else None,
             )
             converter.convert()
             shapes = {tuple(a.shape for a in batch.values()): batch for batch in calibration + test}
@@ -116,40 +128,25 @@ def measure(name: str, options: argparse.Namespace, scratch: Path) -> list[str]:
             segments = list(bundle.read(file).segments)
             actual, backend = answer.in_new_process(converted, test, scratch)
             share = quantized_share(segments)
-            row(name, label, backend, len(segments), share, *figures(actual, expected), seconds)
+            rows([label, backend, len(segments), share], actual, seconds)
             if result := segments[0].records.budget:
                 shown = {key: value for key, value in vars(result).items() if key != "sensitivity"}
                 remarks.append(f"{name}, {label}: {shown}")
             if backend != "onnxruntime" and precision == "INT8":
                 on_cpu, _ = answer.in_new_process(converted, test, scratch, on_cpu=True)
-                row(
-                    name, label, "onnxruntime", len(segments), share, *figures(on_cpu, expected), ""
-                )
-                row(
-                    name,
-                    f"{label}, against the CPU backend",
-                    backend,
-                    "",
-                    "",
-                    *figures(actual, on_cpu),
-                    "",
-                )
+                rows([label, "onnxruntime", len(segments), share], on_cpu)
+                rows([f"{label}, against the CPU backend", backend, "", ""], actual, "", on_cpu)
                 remarks.append(inspect(name, bundle.read(file), options.layers))
 
-    if options.baseline and name in models.IMAGE_MODELS:
+    if options.baseline or options.modelopt:
         from benchmarks.accuracy import baseline
 
-        for per_channel, float_head in ((False, False), (True, False), (True, True)):
-            actual = baseline.answers(
-                segments[0],
-                calibration,
-                test,
-                scratch,
-                per_channel=per_channel,
-                float_head=float_head,
-            )
-            label = f"quantize_static, per_channel={per_channel}" + ", float head" * float_head
-            row(name, label, "", "", "", *figures(actual, expected), "")
+        peers = baseline.Peers(source, calibration, scratch)
+        for label, quantize in peers.entrants(options.baseline, options.modelopt).items():
+            start = time.perf_counter()
+            quantize()
+            seconds = f"{time.perf_counter() - start:.0f}"
+            rows([label, "onnxruntime", 1, f"{peers.share():.1%}"], peers.answers(test), seconds)
     return remarks
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import pickle
 import subprocess
@@ -31,6 +32,15 @@ def logits(model: Path, batches: list[dict[str, np.ndarray]]) -> np.ndarray:
     function = loaded.signatures["serving_default"]
     answers = (function(**tf.nest.map_structure(tf.constant, batch)) for batch in batches)
     return np.concatenate([value for answer in answers for value in answer.values()])
+
+
+def remembered(model: Path, batches: list[dict[str, np.ndarray]]) -> np.ndarray:
+    """The original's logits, which are kept in a file beside it."""
+    digest = hashlib.sha256(b"".join(x.tobytes() for batch in batches for x in batch.values()))
+    file = model.with_name(f"{model.name}.{digest.hexdigest()[:16]}.npy")
+    if not file.exists():
+        np.save(file, logits(model, batches))
+    return np.load(file)
 
 
 def cosine_distances(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:

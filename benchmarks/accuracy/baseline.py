@@ -1,17 +1,33 @@
-"""ONNX Runtime's own static quantizer, on the same ONNX graph and the same data."""
+"""ONNX Runtime's quantizer and NVIDIA's Model Optimizer, on the same ONNX graph and data."""
 
 from __future__ import annotations
 
 import logging
+import subprocess
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime
 from onnxruntime import quantization
 
+import tftrt_ext
 from benchmarks.accuracy.samples import Batches
-from tftrt_ext.core.segments import Segment
+from tftrt_ext import bundle
+from tftrt_ext.core.segments import shapes_of
+from tftrt_ext.measure.work import multiply_adds
+from tftrt_ext.precision import layers
+from tftrt_ext.runtime.backends import onnx_runtime
+
+# It needs its own environment. Without FP32 as its high precision, it also casts the rest to FP16.
+_MODELOPT = """
+import sys, numpy, modelopt.onnx.quantization as q
+source, data, target, method = sys.argv[1:]
+data = dict(numpy.load(data))
+shapes = ",".join(name + ":" + "x".join(map(str, (8, *x.shape[1:]))) for name, x in data.items())
+q.quantize(source, "int8", data, method, calibration_shapes=shapes, calibration_eps=["cpu"],
+           output_path=target, high_precision_dtype="fp32")
+"""
 
 
 class _Reader(quantization.CalibrationDataReader):
@@ -22,33 +38,57 @@ class _Reader(quantization.CalibrationDataReader):
         return next(self._feeds, None)
 
 
-def answers(
-    segment: Segment,
-    calibration: Batches,
-    test: Batches,
-    scratch: Path,
-    *,
-    per_channel: bool,
-    float_head: bool,
-) -> np.ndarray:
-    """For a model that is one segment with one input. Other options are at their defaults."""
-    (binding,) = segment.inputs
+class Peers:
+    """For a model that is one segment. The results run with the CPU backend's options."""
 
-    def feeds(batches: Batches) -> Batches:
-        return [{binding.name: array} for batch in batches for array in batch.values()]
+    def __init__(self, source: Path, calibration: Batches, scratch: Path) -> None:
+        converter = tftrt_ext.TrtGraphConverterV2(source, use_dynamic_shape=True)
+        converter.convert()
+        converter.save(scratch / "float")
+        (file,) = (scratch / "float" / "assets").glob("*.tftrt")
+        (self._segment,) = bundle.read(file).segments
+        model = self._segment.forms["float"].model.clone()
+        for value in model.graph.inputs:  # Model Optimizer's list of shapes cannot hold a colon.
+            value.name = value.name.removesuffix(":0")
+        self._calibration, self._model = calibration, model
+        self._float, self._result = scratch / "float.onnx", scratch / "quantized.onnx"
+        ir.save(model, self._float)
+        first = [calibration[0][value.name] for value in model.graph.inputs]
+        self._work = multiply_adds(self._segment, shapes_of(self._segment, first))
 
-    original, quantized = scratch / "float.onnx", scratch / "static.onnx"
-    ir.save(segment.forms["float"].model, original)
-    nodes = list(segment.forms["float"].model.graph)
-    last = max(index for index, node in enumerate(nodes) if node.op_type in ("Gemm", "MatMul"))
-    head = [node.name for node in nodes[last:]] if float_head else None
-    logging.disable(logging.WARNING)  # It advises a preprocessing step that lowering has done.
-    try:
-        reader = _Reader(feeds(calibration))
-        quantization.quantize_static(
-            original, quantized, reader, per_channel=per_channel, nodes_to_exclude=head
-        )
-    finally:
-        logging.disable(logging.NOTSET)
-    session = onnxruntime.InferenceSession(quantized, providers=["CPUExecutionProvider"])
-    return np.concatenate([session.run(None, feed)[0] for feed in feeds(test)])
+    def entrants(self, static: bool, modelopt: Path | None) -> dict[str, Callable[[], None]]:
+        found = {"quantize_static": self._static} if static else {}
+        for method in ("entropy", "max") if modelopt else ():
+            found[f"Model Optimizer, {method}"] = lambda m=method: self._modelopt(modelopt, m)
+        return found
+
+    def _static(self) -> None:
+        """At its most accurate: weights by channel, and pairs only where tftrt_ext has layers."""
+        found = layers.worthwhile(layers.find_layers(self._model), self._work)
+        logging.disable(logging.WARNING)  # It advises a preprocessing step that lowering has done.
+        try:
+            quantization.quantize_static(
+                self._float,
+                self._result,
+                _Reader(self._calibration),
+                per_channel=True,
+                nodes_to_quantize=[layer.name for layer in found],
+                extra_options={"OpTypesToExcludeOutputQuantization": ["Conv", "MatMul"]},
+            )
+        finally:
+            logging.disable(logging.NOTSET)
+
+    def _modelopt(self, python: Path, method: str) -> None:
+        data, batches = self._float.with_suffix(".npz"), self._calibration
+        np.savez(data, **{key: np.concatenate([b[key] for b in batches]) for key in batches[0]})
+        command = [python, "-c", _MODELOPT, self._float, data, self._result, method]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+
+    def share(self) -> float:
+        """Of the multiply-adds that the last entrant quantized."""
+        quantized = layers.quantized_products(ir.load(self._result))
+        return sum(self._work.get(name, 0) for name in quantized) / sum(self._work.values())
+
+    def answers(self, test: Batches) -> np.ndarray:
+        session = onnx_runtime.session(ir.load(self._result))
+        return np.concatenate([session.run(None, batch)[0] for batch in test])

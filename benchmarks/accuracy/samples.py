@@ -6,12 +6,13 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.accuracy.models import TEXT_MODEL
+from benchmarks.accuracy.models import EMBEDDING_MODEL, QUERY_LENGTH, TEXT_MODEL
 
 Batches = list[dict[str, np.ndarray]]
 
@@ -58,6 +59,24 @@ _CLAUSES = (
     "it was shot in one long winter",
 )
 _JOINS = (", and ", ", but ", ". ", ", although ")
+_LICENCE = Path("/usr/share/common-licenses/GPL-3")
+# For each part: which of the licence's sentences it has, and its short queries.
+_QUERIES = {
+    "calibration": (
+        slice(0, 32),
+        "hello, red shoes, weather, cheap flights, ok, pizza near me, good morning, python",
+    ),
+    "test": (
+        slice(70, 78),
+        "hi, thanks, thanks a lot, blue jacket, train times, laptop, how are you, news",
+    ),
+    "validation": (
+        slice(40, 56),
+        "yes, no, bye, help, cat, sorry, bus stop, used cars, good night, see you soon, tax return,"
+        " coffee, football scores, what time is it, please, maps, dentist, wow, the, music, login,"
+        " rain tomorrow, java, welcome",
+    ),
+}
 
 
 def photographs() -> dict[str, np.ndarray]:
@@ -119,6 +138,21 @@ def sentence_batches(part: str) -> Batches:
             ids[index, : len(row)] = row
         batches.append({"token_ids": ids, "padding_mask": (ids != 0).astype(np.int32)})
     return batches
+
+
+def query_batches(part: str) -> Batches:
+    """Batches of 8: sentences of the GNU GPL, then queries of one to four words."""
+    from huggingface_hub import hf_hub_download
+    from tokenizers import BertWordPieceTokenizer
+
+    tokenizer = BertWordPieceTokenizer(hf_hub_download(EMBEDDING_MODEL, "vocab.txt"))
+    tokenizer.enable_truncation(QUERY_LENGTH)
+    tokenizer.enable_padding(length=QUERY_LENGTH)
+    sentences = re.split(r"(?<=[.])\s", " ".join(_LICENCE.read_text().split()))
+    chosen, queries = _QUERIES[part]
+    texts = [text for text in sentences if 20 < len(text) < 300][chosen] + queries.split(", ")
+    ids = np.array([row.ids for row in tokenizer.encode_batch(texts)], np.int32)
+    return [{"ids": ids[start : start + 8]} for start in range(0, len(ids), 8)]
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ def test_smoothing_keeps_outlier_channels_in_8_bits():
     choice = precision.Choice(tuple(nets.quantized(segment)), segment.records.ranges)
     plain = precision.forms(original.forms["float"].model, "INT8", choice=choice)
     assert distance(dataclasses.replace(original, forms=plain), x) > 0.01
-    assert (segment.records.smoothed, segment.records.budget.moved) == (("norm",), ())
+    assert "norm" in segment.records.smoothed and not segment.records.budget.moved
     assert distance(segment, x) < 0.002
     strong = segment.forms["strong"].model
     onnx.checker.check_model(ir.to_proto(strong), full_check=True)

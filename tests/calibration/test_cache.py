@@ -157,9 +157,9 @@ def test_tensorrt_format_round_trip(path):
     assert text.getvalue().startswith("TRT-8600-EntropyCalibration2\n")
     settings = calibration.Settings("INT8", cache=text)
     assert calibration.cached_shapes([residual_net()], settings) is None
-    ours, theirs = (scales(calibrate(residual_net(), None, cache=file)) for file in (path, text))
-    for use, scale in ours.items():
-        np.testing.assert_allclose(theirs[use], scale, rtol=1e-6)
+    ours, theirs = (calibrate(residual_net(), None, cache=file) for file in (path, text))
+    assert theirs.records.ranges == pytest.approx(ours.records.ranges, rel=1e-6)
+    assert scales(theirs)["a2", 0] == pytest.approx(ours.records.ranges["relu5"] / 127)
 
 
 def test_tensorrt_format_is_matched_by_name():

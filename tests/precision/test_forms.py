@@ -37,6 +37,11 @@ def test_forms_are_valid_close_and_share_weights(name, mode):
     assert segment.precision == mode
     assert ir.to_proto(segment.forms["float"].model) == before
     weights = {id(v.const_value) for v in original.forms["float"].model.graph.initializers.values()}
+    weights |= {  # Those that INT8 changes are stored once more, for all forms.
+        id(value.const_value)
+        for name, value in segment.forms["weak"].model.graph.initializers.items()
+        if mode == "INT8" and ("/equalized" in name or "/rounded" in name)
+    }
     for form in segment.forms.values():
         onnx.checker.check_model(ir.to_proto(form.model), full_check=True)
         graph = form.model.graph

@@ -249,6 +249,11 @@ def _encode(entry: CachedSegment) -> dict[str, Any]:
             name: [c.count, *(_pack(part, "<f8") for part in (c.peak, c.total, c.squares))]
             for name, c in seen.channels.items()
         },
+        "more_channels": {
+            name: [_pack(c.low, "<f8"), _pack(c.roughness, "<f8")]
+            for name, c in seen.channels.items()
+            if c.low is not None and c.roughness is not None
+        },
     }
 
 
@@ -281,6 +286,7 @@ def _parse(text: str, subject: str) -> Cache | TensorRTRanges:
 
 
 def _decode(entry: dict[str, Any]) -> Statistics:
+    more = entry.get("more_channels", {})
     return Statistics(
         Counter({parse(Shapes, key): count for key, count in entry["shapes"]}),
         entry["peaks"],
@@ -292,7 +298,7 @@ def _decode(entry: dict[str, Any]) -> Statistics:
             for key, group in entry["groups"]
         },
         {
-            name: Channels(count, *(_unpack(part, "<f8") for part in parts))
+            name: Channels(count, *(_unpack(part, "<f8") for part in (*parts, *more.get(name, ()))))
             for name, (count, *parts) in entry["channels"].items()
         },
         entry["coarseness"],

@@ -7,12 +7,13 @@ al., 2019). One scale then suits all channels, and the engine does no more work 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from tftrt_ext.calibration.balance import Group, Reader
 from tftrt_ext.calibration.quantization import Quantization
 from tftrt_ext.calibration.state import Calibration
 from tftrt_ext.calibration.statistics import Channels
@@ -21,7 +22,7 @@ from tftrt_ext.precision.editing import (
     FLOAT,
     Editor,
     constant,
-    magnitude,
+    made_by,
     name_of,
     op_types,
     operand,
@@ -30,12 +31,12 @@ from tftrt_ext.precision.editing import (
 )
 
 _HOMOGENEOUS = op_types("Add AveragePool LeakyRelu MaxPool Relu")
-_STRENGTHS = (0.5, 0.75, 1.0)
-_WORTHWHILE_GAIN = 2.0
-_MOST_SPREAD = 16.0
-# Rescaled weights are stored beside the originals, so only this much of a model is rescaled.
-_ALLOWED_SHARE = 0.01
-_ALLOWED_WEIGHTS = 1 << 18
+# Rescaled weights are stored beside the originals, so a small gain is not worth having, and large
+# chains are rescaled only until this share of the possible saving is made.
+_WORTHWHILE_GAIN = 1.25
+_ENOUGH_SAVED = 0.9
+_SMALL = 1 << 18
+_MOST_HEADROOM = 8.0
 
 
 @dataclass
@@ -51,6 +52,14 @@ class _Chain:
         return sum(_kernel(node).size for node in (*self.writers, *self.readers))
 
 
+class _Option(NamedTuple):
+    chain: _Chain
+    saved: float
+    """The noise power, relative to the signal's, summed over the chain's readers."""
+    factors: np.ndarray
+    limits: dict[str, float]
+
+
 def equalize(calibration: Calibration) -> None:
     for q in calibration.quantizations if calibration.settings.precision == "INT8" else ():
         _equalize(q)
@@ -58,29 +67,59 @@ def equalize(calibration: Calibration) -> None:
 
 def _equalize(q: Quantization) -> None:
     editor = Editor(q.model)
-    options = []
+    options: list[_Option] = []
     for chain in _chains(editor.graph, frozenset(layer.name for layer in q.chosen())):
-        inputs = [operand(node, 0).name for node in chain.readers]
-        if all(n in q.channels and n in q.measured and n not in q.trained for n in inputs):
-            saved, factors = _best_factors(chain, q.channels, q.measured)
-            if saved:
-                options.append((saved / chain.size, chain, factors))
-
-    stored = (value.const_value for value in editor.graph.initializers.values())
-    weights = sum(tensor.size for tensor in stored if tensor is not None)
-    allowance = max(_ALLOWED_WEIGHTS, _ALLOWED_SHARE * weights)
-    divided: dict[str, np.ndarray] = {}
-    for _, chain, factors in sorted(options, key=lambda option: -option[0]):
-        if chain.size <= allowance:
-            allowance -= chain.size
+        names = [name for value in chain.values if (name := name_of(value)) in q.ranges]
+        inputs = {operand(node, 0).name for node in chain.readers}
+        if inputs.issubset(names) and all(_is_measured(q, name, chain) for name in names):
+            options += filter(None, [_balance(q, chain, names)])
+    wanted = _ENOUGH_SAVED * sum(option.saved for option in options)
+    for chain, saved, factors, limits in sorted(options, key=lambda o: o.chain.size / o.saved):
+        if wanted > 0 or chain.size <= _SMALL:
+            wanted -= saved
             _rescale(editor, chain, factors)
-            divided.update({name_of(value): factors for value in chain.values})
-    if divided:
+            q.equalized += limits
+            q.ranges |= limits
+            q.channels |= {name: q.channels[name].divided_by(factors) for name in limits}
+    if q.equalized:
         q.model = passes.tidy(editor.model)
-    for name in divided.keys() & q.channels.keys() & q.ranges.keys():
-        q.channels[name] = seen = q.channels[name].divided_by(divided[name])
-        q.ranges[name] = min(q.ranges[name], float(seen.peak.max()))
-        q.equalized.append(name)
+
+
+def _is_measured(q: Quantization, name: str, chain: _Chain) -> bool:
+    seen = None if name in q.trained else q.channels.get(name)
+    channels = len(_kernel(chain.writers[0]))
+    return bool(seen and seen.is_finite and seen.peak.size == channels and seen.peak.any())
+
+
+def _balance(q: Quantization, chain: _Chain, names: list[str]) -> _Option | None:
+    found, gains = [], dict[str, np.ndarray]()
+    for node in chain.readers:
+        name = name_of(operand(node, 0))
+        found.append(Reader(_by_input_channel(node), q.channels[name].variance))
+        gains[name] = gains.get(name, 0) + found[-1].gains
+    of_a_skip = np.mean(list(gains.values()), 0)
+    # A ReLU's result that no reader pads is shifted later, which halves its step.
+    padded = {operand(n, 0).name for n in chain.readers if any(n.attributes.get_ints("pads", ()))}
+    shifted = {v.name for v in chain.values if made_by(v, "Relu", "MaxPool")} - padded
+    group = Group(
+        np.array([_needs(q.channels[name], q.ranges[name]) for name in names]),
+        np.array([gains.get(name, of_a_skip) / (4 if name in shifted else 1) for name in names]),
+        found,
+    )
+    factors = group.best_factors()
+    limits = group.limits(factors)
+    before = group.noise(np.ones_like(factors), np.array([q.ranges[name] for name in names]))
+    after = group.noise(factors, limits)
+    if not after * _WORTHWHILE_GAIN < before:
+        return None
+    return _Option(chain, before - after, factors, dict(zip(names, limits.tolist(), strict=True)))
+
+
+def _needs(seen: Channels, limit: float) -> np.ndarray:
+    """A quiet channel is not trusted to stay so: it gets room half way, in ratio, to the median."""
+    peaks = np.minimum(seen.peak, limit)
+    usual = np.median(peaks[peaks > 0])
+    return np.maximum(peaks, np.sqrt(usual * np.clip(peaks, usual / _MOST_HEADROOM, usual)))
 
 
 def _kernel(node: ir.Node) -> np.ndarray:
@@ -127,38 +166,6 @@ def _by_input_channel(node: ir.Node) -> np.ndarray:
     """The kernel as [group, output channel, input channel, position]."""
     kernel, groups = _kernel(node), node.attributes.get_int("group", 1)
     return kernel.reshape(groups, len(kernel) // groups, kernel.shape[1], -1)
-
-
-def _best_factors(
-    chain: _Chain, channels: Mapping[str, Channels], ranges: Mapping[str, float]
-) -> tuple[float, np.ndarray]:
-    """The factors, and the relative noise power that they save: 0 if too little."""
-
-    def noise(factors: np.ndarray | None) -> float:
-        total = 0.0
-        for node in chain.readers:
-            name, kernel = name_of(operand(node, 0)), _by_input_channel(node)
-            seen, limit = channels[name], ranges[name]
-            power = (seen.squares / seen.count).reshape(len(kernel), 1, -1, 1)
-            if factors is not None:
-                limit = min(limit, float(np.max(seen.peak / factors)))
-                shaped = factors.reshape(power.shape)
-                kernel, power = kernel * shaped, power / shaped**2
-            from_input = limit**2 * np.sum(kernel**2.0)
-            from_weights = np.sum(magnitude(kernel, (2, 3)) ** 2.0 * power.sum((2, 3)))
-            signal = np.sum(kernel**2.0 * power)
-            total += (from_input + from_weights * kernel.shape[3]) / signal if signal else 0
-        return float(total)
-
-    peaks = np.max([channels[name_of(operand(node, 0))].peak for node in chain.readers], axis=0)
-    # Channels are only ever turned down, and a quiet one is not trusted to stay quiet.
-    floor = max(np.median(peaks), peaks.max() / _MOST_SPREAD)
-    if not floor:
-        return 0.0, peaks
-    options = [(np.maximum(peaks / floor, 1) ** a).astype(np.float32) for a in _STRENGTHS]
-    best = min(options, key=noise)
-    before, after = noise(None), noise(best)
-    return (before - after if after * _WORTHWHILE_GAIN < before else 0.0), best
 
 
 def _rescale(editor: Editor, chain: _Chain, factors: np.ndarray) -> None:

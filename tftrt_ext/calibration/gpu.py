@@ -38,12 +38,15 @@ def histogram_of(tensor: tf.Tensor) -> Histogram:
 
 def channels_of(tensor: tf.Tensor, axis: int) -> Channels:
     shape = tuple(tensor.shape)
-    others = [index for index in range(len(shape)) if index != axis % len(shape)]
+    axis %= len(shape)
+    rows = tf.reshape(tensor, (math.prod(shape[:axis]), shape[axis], -1))
     moments = tf.stack(
         [
-            tf.reduce_max(tf.abs(tensor), others),
-            tf.reduce_sum(tensor, others),
-            tf.reduce_sum(tf.square(tensor), others),
+            tf.reduce_max(tf.abs(rows), (0, 2)),
+            tf.reduce_sum(rows, (0, 2)),
+            tf.reduce_sum(tf.square(rows), (0, 2)),
+            tf.minimum(tf.reduce_min(rows, (0, 2)), 0),
+            tf.reduce_sum(tf.square(rows[..., 1:] - rows[..., :-1]), (0, 2)),
         ]
     )
     return Channels(math.prod(shape) // shape[axis], *moments.numpy().astype(float))

@@ -52,16 +52,18 @@ class Quantization:
         return [at for at in layers.find_layers(self.model) if at.name not in self.in_float]
 
     def choice(self, moved: Collection[str] = ()) -> Choice:
+        measured = {
+            name: seen
+            for name, seen in self.channels.items()
+            if name not in self.trained and seen.is_finite
+        }
         return Choice(
             tuple(layer.name for layer in self.chosen() if layer.name not in moved),
             self.ranges,
             self.excluded,
-            {
-                name: seen.total / seen.count
-                for name, seen in self.channels.items()
-                if name not in self.trained and np.isfinite(seen.total).all()
-            },
+            {name: seen.total / seen.count for name, seen in measured.items()},
             self.smoothing,
+            {name: seen.correlation for name, seen in measured.items()},
         )
 
     def finish(self) -> Segment:

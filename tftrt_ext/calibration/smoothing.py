@@ -1,60 +1,64 @@
-"""Choose per-channel factors that trade an activation's outliers against the weights' range.
+"""Fit the input of matrix products to 8 bits, by a factor for each channel and one offset.
 
-As in SmoothQuant (Xiao et al., 2023), a channel's factor is a power of its peak. The power is
-chosen for each tensor, as the one with the least predicted rounding noise.
+The factors move an activation's outliers into the weights, as in SmoothQuant (Xiao et al., 2023).
+The offset lets a tensor that is almost one-sided, as after a GELU, use the negative integers too.
 """
 
 from __future__ import annotations
 
 import numpy as np
 
+from tftrt_ext.calibration.balance import Group, Reader
 from tftrt_ext.calibration.state import Calibration
 from tftrt_ext.calibration.statistics import Channels
-from tftrt_ext.precision.editing import magnitude, name_of
+from tftrt_ext.precision.editing import FLOAT, name_of
 from tftrt_ext.precision.job import Smoothing
+from tftrt_ext.precision.layers import Layer
+from tftrt_ext.precision.shifts import LARGEST_SHIFTED
 
-_STRENGTHS = (0.5, 0.75, 1.0)
-_WORTHWHILE_GAIN = 1.5
-_LOUD_SHARE = 0.01
+# Each adds an elementwise op to the graph, so it must cut the predicted noise by this factor.
+_WORTHWHILE_GAIN = 1.25
+_ORDINARY_PERCENTILE = 75
+_ONE_SIDED = 0.25
 
 
 def smooth(calibration: Calibration) -> None:
     for q in calibration.quantizations if calibration.settings.precision == "INT8" else ():
-        kernels: dict[str, list[np.ndarray]] = {}
+        products: dict[str, list[Layer]] = {}
         for layer in q.chosen():
-            name = name_of(layer.data)
-            if layer.weights is not None and layer.channel_axis == -1 and name in q.channels:
-                kernel = layer.weights if layer.output_axis == 1 else layer.weights.T
-                if len(kernel) == q.channels[name].peak.size and name not in q.trained:
-                    kernels.setdefault(name, []).append(kernel)
-        for name, found in kernels.items():
-            if best := _best(found, q.channels[name], q.ranges[name]):
+            if layer.channel_axis == -1:
+                products.setdefault(name_of(layer.data), []).append(layer)
+        for name, found in products.items():
+            seen = None if name in q.trained else q.channels.get(name)
+            if seen and seen.is_finite and (best := _best(found, seen, q.ranges[name])):
                 q.smoothing[name] = best
 
 
-def _best(kernels: list[np.ndarray], seen: Channels, limit: float) -> Smoothing | None:
-    kernels = [kernel.astype(np.float32, copy=False) for kernel in kernels]
-    # Only the loudest channels are turned down. One that was quiet in the data may be a feature
-    # that fires rarely, so every channel keeps room for what the ordinary ones were seen to reach.
-    ordered = np.sort(seen.peak)
-    ordinary = ordered[-min(len(ordered), 1 + max(3, int(len(ordered) * _LOUD_SHARE)))]
-    if not ordinary:
+def _best(layers: list[Layer], seen: Channels, limit: float) -> Smoothing | None:
+    kernels = [np.moveaxis(np.asarray(at.weights), at.output_axis, 0) for at in layers]
+    if not seen.peak.any() or any(kernel.shape[1] != seen.peak.size for kernel in kernels):
         return None
-    gains = sum(np.einsum("kn,kn->k", kernel, kernel) for kernel in kernels)
-    power = seen.squares / seen.count
+    readers = [Reader(kernel[None, :, :, None], seen.variance) for kernel in kernels]
+    # A channel that was quiet in the data may be a feature that fires rarely, so every channel
+    # keeps room for what the ordinary ones were seen to reach.
+    needs = np.maximum(seen.peak, np.percentile(seen.peak[seen.peak > 0], _ORDINARY_PERCENTILE))
+    gains = np.sum([reader.gains for reader in readers], 0)
 
     def noise(option: Smoothing) -> float:
-        """The output's noise power, up to a constant: from the activation, then the weights."""
-        factors = option.factors
-        columns = sum(np.sum(magnitude(k * factors[:, None], 0) ** 2.0) for k in kernels)
-        return float(
-            option.limit**2 * np.sum(factors**2 * gains) + columns * np.sum(power / factors**2)
-        )
+        reach = option.limit if option.low is None else (option.limit - option.low) / 2
+        return Group(needs[None], gains[None], readers).noise(option.factors, np.array([reach]))
 
-    options = []
-    for strength in _STRENGTHS:
-        factors = (np.maximum(seen.peak / ordinary, 1) ** strength).astype(np.float32)
-        options.append(Smoothing(factors, float(np.max(seen.peak / factors))))
-    best = min(options, key=noise)
-    plain = Smoothing(np.ones(len(ordered), np.float32), limit)
-    return best if noise(best) * _WORTHWHILE_GAIN < noise(plain) else None
+    def balanced(low: np.ndarray | None) -> Smoothing:
+        reach = needs if low is None else (needs - low) / 2
+        factors = Group(reach[None], gains[None], readers).best_factors()
+        lowest = None if low is None else float(np.min(low / factors))
+        return Smoothing(factors, float(np.max(needs / factors)), lowest)
+
+    options = [Smoothing(np.ones(len(needs), np.float32), limit), balanced(None)]
+    takes_offset = all(at.node.op_type == "MatMul" and at.data.dtype == FLOAT for at in layers)
+    if seen.low is not None and takes_offset and needs.max() < LARGEST_SHIFTED:
+        lowest = np.full_like(needs, seen.low.min())
+        if -lowest[0] < _ONE_SIDED * needs.min():
+            options.append(balanced(lowest))
+    costs = [noise(option) * _WORTHWHILE_GAIN**ops for ops, option in enumerate(options)]
+    return options[best] if (best := int(np.argmin(costs))) else None

@@ -85,6 +85,10 @@ class Channels:
     peak: np.ndarray
     total: np.ndarray
     squares: np.ndarray
+    low: np.ndarray | None = None
+    """The lowest value, or zero. This and the next are None in an older cache."""
+    roughness: np.ndarray | None = None
+    """The sum of the squared differences between neighbouring positions."""
 
     @classmethod
     def of(cls, array: np.ndarray, axis: int) -> Channels:
@@ -93,24 +97,54 @@ class Channels:
             math.prod(array.shape[:axis]), array.shape[axis], math.prod(array.shape[axis + 1 :])
         )
         with np.errstate(over="ignore", invalid="ignore"):
-            return cls(
-                rows.shape[0] * rows.shape[2],
-                np.maximum(rows.max((0, 2), initial=0), -rows.min((0, 2), initial=0)).astype(float),
-                np.einsum("ncs->c", rows).astype(float),
-                np.einsum("ncs,ncs->c", rows, rows).astype(float),
+            low, differences = rows.min((0, 2), initial=0), np.diff(rows)
+            moments = (
+                np.maximum(rows.max((0, 2), initial=0), -low),
+                np.einsum("ncs->c", rows),
+                np.einsum("ncs,ncs->c", rows, rows),
+                low,
+                np.einsum("ncs,ncs->c", differences, differences),
             )
+        return cls(rows.shape[0] * rows.shape[2], *(part.astype(float) for part in moments))
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.squares).all())
+
+    @property
+    def variance(self) -> np.ndarray:
+        # Sums in FP32 cannot show a variance that is far below the mean's square.
+        power = self.squares / self.count
+        return np.maximum(power - (self.total / self.count) ** 2, 1e-5 * power)
+
+    @property
+    def correlation(self) -> float:
+        """Between neighbouring positions, over all channels."""
+        if self.roughness is None or not self.roughness.any():
+            return 0.0
+        return 1 - float(self.roughness.sum() / (2 * self.count * self.variance.sum()))
 
     def divided_by(self, factors: np.ndarray) -> Channels:
         return Channels(
-            self.count, self.peak / factors, self.total / factors, self.squares / factors**2
+            self.count,
+            self.peak / factors,
+            self.total / factors,
+            self.squares / factors**2,
+            None if self.low is None else self.low / factors,
+            None if self.roughness is None else self.roughness / factors**2,
         )
 
     def __add__(self, other: Channels) -> Channels:
+        def both(join: np.ufunc, a: np.ndarray | None, b: np.ndarray | None) -> np.ndarray | None:
+            return None if a is None or b is None else join(a, b)
+
         return Channels(
             self.count + other.count,
             np.maximum(self.peak, other.peak),
             self.total + other.total,
             self.squares + other.squares,
+            both(np.minimum, self.low, other.low),
+            both(np.add, self.roughness, other.roughness),
         )
 
 

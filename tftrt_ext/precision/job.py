@@ -15,6 +15,8 @@ class Smoothing:
     factors: np.ndarray
     limit: float
     """The range of x / factors."""
+    low: float | None = None
+    """If given, the integers span from this to `limit`, and not from `-limit`."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Choice:
     """Each channel's mean, by tensor, to cancel the shift that rounding the weights causes."""
     smoothing: Mapping[str, Smoothing] = field(default_factory=dict)
     """By tensor. Only matrix products read a tensor smoothed."""
+    correlations: Mapping[str, float] = field(default_factory=dict)
+    """Between neighbouring positions, by tensor. See `rounding.py`."""
 
 
 @dataclass(frozen=True)

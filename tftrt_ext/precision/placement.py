@@ -40,7 +40,7 @@ class PairSites:
 def measured_tensors(model: ir.Model) -> list[str]:
     """Every tensor whose range `place` may ask for, whichever layers are chosen."""
     wanted = [layer.data for layer in find_layers(model)]
-    wanted += [operand(node, skip) for node, skip in _residuals(model).items()]
+    wanted += [operand(node, skip) for node, skip in residuals(model).items()]
     wanted += [operand(node, 0) for node in model.graph if _is_average(node)]
     return list(dict.fromkeys(name_of(value) for value in wanted if constant(value) is None))
 
@@ -54,13 +54,13 @@ def place(
     """Place pairs for these layers, each of whose inputs must have a range."""
     uses = {(layer.node, layer.data_index) for layer in layers}
     needed = {layer.data: ranges[name_of(layer.data)] for layer in layers}
-    residuals = _residuals(model)
+    skips = residuals(model)
 
     # The tensors that a quantized convolution's kernel could write in 8 bits at no cost.
     cheap = {layer.node.outputs[0] for layer in layers if layer.is_convolution}
     for node in model.graph:
-        if node in residuals:
-            follows = operand(node, 1 - residuals[node]) in cheap
+        if node in skips:
+            follows = operand(node, 1 - skips[node]) in cheap
         elif node.op_type in (*_FUSED_ACTIVATIONS, *_SAME_SCALE, "AveragePool"):
             follows = any(value in cheap for value in operands(node))
         else:
@@ -84,10 +84,10 @@ def place(
         if node.name in excluded:
             continue
         result = node.outputs[0]
-        if node in residuals:
-            skip = operand(node, residuals[node])
+        if node in skips:
+            skip = operand(node, skips[node])
             if result in cheap and (skip in needed or ends_in_8_bits(result)):
-                add(node, residuals[node])
+                add(node, skips[node])
         elif _is_average(node):
             ends_network = node.op_type != "AveragePool"
             if operand(node, 0) in cheap and (ends_network or ends_in_8_bits(result)):
@@ -129,7 +129,7 @@ def _is_average(node: ir.Node) -> bool:
     return node.op_type in ("AveragePool", "GlobalAveragePool")
 
 
-def _residuals(model: ir.Model) -> dict[ir.Node, int]:
+def residuals(model: ir.Model) -> dict[ir.Node, int]:
     """The adds that can fuse into a convolution, each with the index of its skip input."""
     depth: dict[ir.Value, int] = {}
     found = {}
