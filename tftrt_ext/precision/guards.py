@@ -178,8 +178,8 @@ def out_of_range(facts: Facts) -> Pins:
         if peak > HALF_MAX / (1 if is_constant else HEADROOM) and value not in harmless:
             source = "a constant is" if is_constant else "the data reached"
             huge[value] = f"{source} {peak:.2g}, which is too large for FP16"
-    for node in filter(lambda node: _buries(node, facts), facts.nodes):
-        huge.setdefault(node.outputs[0], "it adds a mask, in which FP16 would lose the scores")
+    for value in _buried(facts):
+        huge.setdefault(value, "it adds a mask, in which FP16 would lose the scores")
     yield from ((value, huge[value]) for value in facts.inputs if value in huge)
     for node in facts.nodes:
         if node.op_type == "ConstantOfShape" and "value" in node.attributes:
@@ -199,12 +199,21 @@ def out_of_range(facts: Facts) -> Pins:
                     huge.setdefault(value, reasons[0])
 
 
-def _buries(node: ir.Node, facts: Facts) -> bool:
-    """As -1e4 does, which FP16 holds. A row that has it throughout needs the other digits."""
-    if node.op_type not in ("Add", "Sub"):
-        return False
-    small, large = sorted(operands(node), key=lambda value: _peak(value, facts)[0])
-    return facts.seen(small) < _MASK / 100 and _peak(large, facts)[0] >= _MASK
+def _buried(facts: Facts) -> set[ir.Value]:
+    """Small values plus a mask such as -1e4, and what follows from the sum while it stays large.
+
+    FP16 holds the mask, but a row that has it throughout needs the other digits.
+    """
+    found: set[ir.Value] = set()
+    for node in facts.nodes:
+        flags = [value in found for value in operands(node)]
+        if any(flags) and _passes_on(node, flags):
+            found.update(y for y in node.outputs if _peak(y, facts)[0] >= _MASK / 100)
+        elif node.op_type in ("Add", "Sub"):
+            small, large = sorted(operands(node), key=lambda value: _peak(value, facts)[0])
+            if facts.seen(small) < _MASK / 100 and _peak(large, facts)[0] >= _MASK:
+                found.add(node.outputs[0])
+    return found
 
 
 def _passes_on(node: ir.Node, huge: list[bool]) -> bool:
