@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 OPS = Path("tftrt_ext/ops")
@@ -27,12 +28,13 @@ TENSORFLOW = Path(TENSORFLOW_SPEC.origin).parent
 def ask_tensorflow() -> dict:
     """Its version and flags. Importing it takes seconds, so the answer is kept."""
     stamp = f"{TENSORFLOW} {Path(TENSORFLOW_SPEC.origin).stat().st_mtime_ns}"
-    kept = Path("build", f"tensorflow-{hashlib.sha256(stamp.encode()).hexdigest()[:12]}.json")
+    kept = Path("build", f"tf-{hashlib.sha256(stamp.encode()).hexdigest()[:12]}.json")
     if not kept.exists():
         import tensorflow as tf
 
         answer = {
             "version": ".".join(tf.__version__.split(".")[:2]),
+            "build": f"{tf.__version__} {tf.version.GIT_VERSION} {tf.test.is_built_with_cuda()}",
             "compile": tf.sysconfig.get_compile_flags(),
             "link": tf.sysconfig.get_link_flags(),
         }
@@ -82,7 +84,9 @@ def is_current(target: Path, dependencies: Path) -> bool:
     if not (target.exists() and dependencies.exists()):
         return False
     rule = dependencies.read_text().partition(": ")[2].replace("\\\n", " ")
-    sources = [Path(name.replace("\\ ", " ")) for name in re.split(r"(?<!\\)\s+", rule.strip())]
+    names = [name.replace("\\ ", " ") for name in re.split(r"(?<!\\)\s+", rule.strip())]
+    # pip puts TensorFlow somewhere new for each build. The target's path says which one it was.
+    sources = [Path(name) for name in names if "/tensorflow/include/" not in name]
     built = target.stat().st_mtime_ns
     return all(source.exists() and source.stat().st_mtime_ns <= built for source in sources)
 
@@ -103,7 +107,8 @@ class BuildOps(build_ext):
 
         def compile_source(source: Path) -> Path:
             command = common + tensorrt if source.parent.name == "tensorrt" else common
-            settings = hashlib.sha256(repr([command, TF["version"]]).encode()).hexdigest()[:12]
+            stamp = repr([command, TF["build"]]).replace(str(TENSORFLOW), "")
+            settings = hashlib.sha256(stamp.encode()).hexdigest()[:12]
             target = Path("build/objects", settings, source.relative_to(OPS)).with_suffix(".o")
             dependencies = target.with_suffix(".d")
             if self.force or not is_current(target, dependencies):
@@ -134,6 +139,13 @@ class BuildOps(build_ext):
             partial.unlink(missing_ok=True)
 
 
+class Wheel(bdist_wheel):
+    """For the same reason, one wheel serves every Python."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
 TF = ask_tensorflow()
 # The two files that include TensorFlow take the longest, so they start first.
 SOURCES = [*sorted(OPS.glob("*.cc")), *sorted(OPS.glob("*/*.cc"))]
@@ -153,5 +165,5 @@ setup(
         "typer",
     ],
     ext_modules=[Extension("tftrt_ext.ops.libtftrt_ext", [str(source) for source in SOURCES])],
-    cmdclass={"build_ext": BuildOps},
+    cmdclass={"build_ext": BuildOps, "bdist_wheel": Wheel},
 )

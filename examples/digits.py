@@ -4,8 +4,11 @@ The images are scikit-learn's copy of "Optical Recognition of Handwritten Digits
 C. Kaynak, UCI Machine Learning Repository).
 """
 
+import os
 import tempfile
 from pathlib import Path
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # With no GPU, TensorFlow logs a harmless error.
 
 import keras
 import numpy as np

@@ -5,8 +5,11 @@ gives it an engine for each range of lengths that the requests bring. The weight
 the point is that the answers do not change.
 """
 
+import os
 import tempfile
 from pathlib import Path
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # With no GPU, TensorFlow logs a harmless error.
 
 import numpy as np
 import tensorflow as tf

@@ -4,9 +4,12 @@ python serving/example.py models/example
 """
 
 import argparse
+import os
 import re
 import tempfile
 from pathlib import Path
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # With no GPU, TensorFlow logs a harmless error.
 
 import keras
 import numpy as np

@@ -41,13 +41,13 @@ def compiled():
 
 
 class Loader:
-    """One model in a process that has no Python."""
+    """One model in a process that has no Python. With no `ops`, it knows only TensorFlow's."""
 
-    def __init__(self, model, **environment):
+    def __init__(self, model, ops=runtime.LIBRARY_PATH, **environment):
         folders = [tf.sysconfig.get_lib(), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
         self._scratch = tempfile.TemporaryDirectory(prefix="tftrt-")
         self.process = subprocess.Popen(
-            [compiled(), runtime.LIBRARY_PATH, model],
+            [compiled(), model, *filter(None, [ops])],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

@@ -1,6 +1,6 @@
 // Loads and runs a SavedModel as TF Serving does: LoadSavedModel, Session::Run, and no Python.
 //
-//   loader OP_LIBRARY MODEL
+//   loader MODEL [OP_LIBRARY]
 //
 // It then reads commands, one to a line, and answers each with one line, "ok ..." or "error ...".
 // A request is a folder that holds in/NAME, a serialized TensorProto, for each input.
@@ -297,14 +297,14 @@ void Answer(const absl::Status& status, const std::string& details = "") {
 }  // namespace
 
 int main(int count, char** arguments) {
-  if (count != 3) {
-    std::cerr << "usage: loader OP_LIBRARY MODEL\n";
+  if (count != 2 && count != 3) {
+    std::cerr << "usage: loader MODEL [OP_LIBRARY]\n";
     return 2;
   }
-  // A server links the op in. Here it is the wheel's library, which registers itself on opening.
+  // The wheel's library registers the ops as it opens. Without it, they must have been preloaded.
   Model model;
-  const absl::Status loaded =
-      dlopen(arguments[1], RTLD_NOW) ? model.Load(arguments[2]) : absl::NotFoundError(dlerror());
+  const bool has_ops = count == 2 || dlopen(arguments[2], RTLD_NOW);
+  const absl::Status loaded = has_ops ? model.Load(arguments[1]) : absl::NotFoundError(dlerror());
   Answer(loaded);
   if (!loaded.ok()) return 1;
   for (std::string line; std::getline(std::cin, line);) {

@@ -1,4 +1,4 @@
-"""The Bazel package, the Dockerfile and the manifest agree with the sources and each other."""
+"""The Bazel package, the Dockerfiles and the manifest agree with the sources and each other."""
 
 import ast
 import re
@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 
 from tests.support import ROOT
+from tftrt_ext.runtime.host import REQUIREMENTS, TENSORRT_VERSION
 
 SERVING = ROOT / "serving"
 OPS = ROOT / "tftrt_ext/ops"
-DOCKERFILE = (SERVING / "Dockerfile").read_text()
+DOCKERFILE = (SERVING / "Dockerfile.source").read_text()
 
 PROVIDERS = {
     "absl/container/inlined_vector.h": "@com_google_absl//absl/container:inlined_vector",
@@ -93,4 +94,15 @@ def test_the_manifest_names_files_and_paths_that_exist():
     claim = mounted[environment["TFTRT_EXT_CACHE_DIR"]]["persistentVolumeClaim"]["claimName"]
     (plans,) = (other for other in others if other["metadata"]["name"] == claim)
     assert deployment["spec"]["replicas"] > 1 and plans["spec"]["accessModes"] == ["ReadWriteMany"]
-    assert f"ARG TF_SERVING_VERSION={server['image'].split(':')[1]}\n" in DOCKERFILE
+    for file in SERVING.glob("Dockerfile*"):
+        assert f"ARG TF_SERVING_VERSION={server['image'].split(':')[1]}\n" in file.read_text()
+
+
+@pytest.mark.parametrize("name", ["Dockerfile", "Dockerfile.source"])
+def test_an_image_has_the_tensorrt_that_pip_installs_and_ends_with_its_check(name):
+    text = (SERVING / name).read_text()
+    assert f"ARG TENSORRT_VERSION={TENSORRT_VERSION}-1+cuda12." in text
+    assert f'tensorrt = ["{REQUIREMENTS["tensorrt"]}"]' in (ROOT / "pyproject.toml").read_text()
+    for sources in re.findall(r"^COPY (?!--from)(.+) \S+$", text, re.M):
+        assert all((ROOT / source).exists() for source in sources.split())
+    assert text.endswith("RUN /opt/tftrt_ext/check/run\n")

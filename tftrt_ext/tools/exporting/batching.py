@@ -24,8 +24,6 @@ class Batching:
     """Of any profile."""
     sizes: tuple[int, ...]
     """The numbers of rows that have an engine, whatever the other dimensions are."""
-    tuned: tuple[int, ...]
-    """Those of them that a profile is tuned for, and the largest."""
 
 
 def of(signature: StoredSignature) -> Batching | str:
@@ -42,8 +40,7 @@ def of(signature: StoredSignature) -> Batching | str:
     most = min(limits.values())
     segments = [s for s in signature.segments if limits.get(s.name) == most]
     sizes = [n for n in range(1, most + 1) if all(covers(s, n, padded=True) for s in segments)]
-    tuned = {profile.opt[_batched(s)[0]][0] for s in segments for profile in s.profiles}
-    return Batching(most, tuple(sizes), tuple(n for n in sizes if n in (*tuned, sizes[-1])))
+    return Batching(most, tuple(sizes))
 
 
 def _batched(segment: Segment) -> list[int]:

@@ -125,7 +125,7 @@ def unchecked(signature: StoredSignature) -> list[str]:
     """What the SavedModel checks in each request, and a bare engine does not."""
     origins = (check.origin for s in signature.segments for check in s.conditions.checks)
     found = ["its asserts on the inputs"] * bool(signature.wiring and signature.wiring.guards)
-    return found + list(dict.fromkeys(origins))
+    return found + [f"the sizes for {origin}" for origin in dict.fromkeys(origins)]
 
 
 def write_onnx(segment: Segment, file: Path) -> None:

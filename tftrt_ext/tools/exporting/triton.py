@@ -127,9 +127,9 @@ def config(model: TritonModel) -> Iterator[str]:
         )
     yield from _tensors("input", inputs, is_batched=bool(batch))
     yield from _tensors("output", outputs, is_batched=bool(batch))
-    if batch and batch.tuned:
-        # Triton joins requests only up to the largest of these, and waits for none of them.
-        yield f"dynamic_batching {{ preferred_batch_size: {list(batch.tuned)} }}"
+    if batch and batch.sizes:
+        # Triton joins requests up to this size. Smaller preferences would cut its batches short.
+        yield f"dynamic_batching {{ preferred_batch_size: {batch.sizes[-1]} }}"
     if model.segment:
         profiles = json.dumps([str(index) for index in range(len(model.segment.profiles))])
         yield f"instance_group {{ kind: KIND_GPU profile: {profiles} }}"
