@@ -44,7 +44,7 @@ PINNED = {
         "a norm's statistics",
     ),
     "a mask of -1e4 throughout, in no attention": (
-        lambda y, n: tf.nn.softmax((tf.tanh(y) * 9 + tf.cast(n < 5, "float32") * -1e4) / 3),
+        lambda y, n: tf.nn.softmax((tf.tanh(y) * 9 + (tf.cast(n < 5, "float32") * -1e4)[::-1]) / 3),
         "adds a mask",
     ),
     "a phase": (lambda y, n: y * tf.sin(positions(y) * 1234.567), "Sin"),

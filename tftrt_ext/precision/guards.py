@@ -204,14 +204,20 @@ def _buried(facts: Facts) -> set[ir.Value]:
 
     FP16 holds the mask, but a row that has it throughout needs the other digits.
     """
+
+    def peak(value: ir.Value) -> float:
+        while not _peak(value, facts)[0] and (node := made_by(value, *REARRANGEMENTS)):
+            value = operand(node, 0)  # The data's peaks leave out what only moves values.
+        return _peak(value, facts)[0]
+
     found: set[ir.Value] = set()
     for node in facts.nodes:
         flags = [value in found for value in operands(node)]
         if any(flags) and _passes_on(node, flags):
-            found.update(y for y in node.outputs if _peak(y, facts)[0] >= _MASK / 100)
+            found.update(y for y in node.outputs if peak(y) >= _MASK / 100)
         elif node.op_type in ("Add", "Sub"):
-            small, large = sorted(operands(node), key=lambda value: _peak(value, facts)[0])
-            if facts.seen(small) < _MASK / 100 and _peak(large, facts)[0] >= _MASK:
+            small, large = sorted(operands(node), key=peak)
+            if constant(small) is None and 0 < peak(small) < _MASK / 100 and peak(large) >= _MASK:
                 found.add(node.outputs[0])
     return found
 
