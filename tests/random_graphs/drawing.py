@@ -138,6 +138,10 @@ class Draw:
         return lambda x, y: operation(*(x, y)[::turn])
 
 
+def is_variable(stored):
+    return hasattr(stored, "__self__")
+
+
 def _broadcasts(x, y):
     pairs = zip(x.samples, y.samples, strict=True)
     sizes = (zip(a.shape[::-1], b.shape[::-1], strict=False) for a, b in pairs)

@@ -67,11 +67,22 @@ def run(graphs, results, *, backend=None, builds=False, **options):
             except Exception:
                 if len(part) > 1:
                     parts += part[::2], part[1::2]
+                elif not _runs(functions[part[0].name], part[0].requests[:2]):
+                    results.counts["graphs that TensorFlow runs only eagerly"] += 1
                 else:
                     results.fault(part[0], f"conversion fails: {traceback.format_exc()[-1200:]}")
                 continue
             model.check(results)
     return results
+
+
+def _runs(function, requests):
+    try:
+        for request in requests:
+            function(**{name: tf.constant(array) for name, array in request.items()})
+    except tf.errors.OpError:
+        return False
+    return True
 
 
 def _save(graphs, folder, results):

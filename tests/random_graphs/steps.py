@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from tests.random_graphs.drawing import ANY, BOOL, FLOAT, INT, NUMBER, need, step
+from tests.random_graphs.drawing import ANY, BOOL, FLOAT, INT, NUMBER, is_variable, need, step
 
 math, nn, raw = tf.math, tf.nn, tf.raw_ops
 RANKED = range(1, 6)
@@ -408,7 +408,8 @@ def convolution(d, x):
         tf.identity,
         lambda y: y * gain() + shift(),
         lambda y: shift() - y / gain(),
-        lambda y: y / gain() / shift(),
+        # With two constants, Grappler aborts on the source itself.
+        lambda y: y / gain() / shift() if is_variable(shift) else y / gain(),
         lambda y: gain() / (tf.abs(y) + 1),
         lambda y: [y * gain(), y + shift()],
         lambda y: nn.relu(nn.bias_add(y, moments[0]())) * gain(),
