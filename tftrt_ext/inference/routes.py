@@ -13,7 +13,7 @@ import tensorflow as tf
 from tftrt_ext.runtime.program import Place, Program
 from tftrt_ext.savedmodel import guards
 from tftrt_ext.savedmodel.tf_internals import load_last_function
-from tftrt_ext.savedmodel.wiring import Wiring
+from tftrt_ext.savedmodel.wiring import SignatureWiring
 
 Outputs = dict[str, Any]
 
@@ -34,7 +34,7 @@ class Direct:
     """TensorFlow sees only the requests that no engine answers, and is set up at the first."""
 
     def __init__(
-        self, wiring: Wiring, bundles: Sequence[Path], place: Place, *, as_tensors: bool
+        self, wiring: SignatureWiring, bundles: Sequence[Path], place: Place, *, as_tensors: bool
     ) -> None:
         self._program = Program(place, as_tensors=as_tensors)
         for step, bundle in zip(wiring.steps, bundles, strict=True):
@@ -51,7 +51,7 @@ class Direct:
 
 
 class _LazyFunction:
-    def __init__(self, wiring: Wiring) -> None:
+    def __init__(self, wiring: SignatureWiring) -> None:
         self._wiring = wiring
         self._lock = threading.Lock()
         self._function: Callable[[list[tf.Tensor]], Sequence[tf.Tensor]] | None = None

@@ -58,7 +58,7 @@ class Scores:
     order: tuple[int, ...]
     """The transpose that takes the source to the softmax."""
     scale: float = 1.0
-    terms: masks.Terms = field(default_factory=masks.Terms)
+    terms: masks.ScoreTerms = field(default_factory=masks.ScoreTerms)
     steps: tuple[ir.Node, ...] = ()
     shape: ir.Value | None = None
     """What the sum is broadcast to."""

@@ -46,7 +46,7 @@ _DEPTH = 16
 
 
 @dataclass(frozen=True)
-class Terms:
+class ScoreTerms:
     """where(shown, scores, 0) + bias + mask. None stands for a term that is not there."""
 
     shown: ir.Value | None = None
@@ -57,7 +57,9 @@ class Terms:
     is_multiplied: bool = False
     """Whether a score that is not shown may have no large mask."""
 
-    def plus(self, ops: Ops, x: ir.Value, order: tuple[int, ...], job: Job, negated: bool) -> Terms:
+    def plus(
+        self, ops: Ops, x: ir.Value, order: tuple[int, ...], job: Job, negated: bool
+    ) -> ScoreTerms:
         """`order` transposes x into the layout of the terms."""
         node = x.producer()
         if abs(scalar(x)) < _NEGLIGIBLE:
@@ -75,7 +77,7 @@ class Terms:
 
     def selected(
         self, ops: Ops, flags: ir.Value, fill: ir.Value, order: tuple[int, ...], *, hides: bool
-    ) -> Terms:
+    ) -> ScoreTerms:
         if constant(fill) is None or Bounds()[fill].high > -_LARGE:
             raise Mismatch(f"it replaces scores by {fill.name}, which may not hide them")
         flags, fill = _moved(ops, flags, order), _moved(ops, fill, order)
@@ -84,7 +86,7 @@ class Terms:
         mask = ops.Where(shown, kept, ops.cast(fill, kept.dtype))
         return replace(self._where(ops, shown), mask=mask)
 
-    def multiplied(self, ops: Ops, flags: ir.Value, order: tuple[int, ...], job: Job) -> Terms:
+    def multiplied(self, ops: Ops, flags: ir.Value, order: tuple[int, ...], job: Job) -> ScoreTerms:
         whole = integers.multiples(ops, flags, 1.0, job)
         if not _is_zero_or_one(whole, flags, job):
             raise Mismatch(f"it multiplies the scores by {flags.name}, which may be no mask")
@@ -94,11 +96,11 @@ class Terms:
             self._where(ops, shown), mask=mask, is_only_selected=False, is_multiplied=True
         )
 
-    def scaled(self, ops: Ops, number: float) -> Terms:
+    def scaled(self, ops: Ops, number: float) -> ScoreTerms:
         bias, mask = (None if x is None else ops.Mul(x, number) for x in (self.bias, self.mask))
         return replace(self, bias=bias, mask=mask)
 
-    def _where(self, ops: Ops, shown: ir.Value) -> Terms:
+    def _where(self, ops: Ops, shown: ir.Value) -> ScoreTerms:
         return replace(
             self,
             shown=shown if self.shown is None else ops.And(self.shown, shown),
@@ -149,7 +151,9 @@ class Shrunk(NamedTuple):
     """The rows that are not dead."""
 
 
-def shrink(ops: Ops, terms: Terms, like: ir.Value, job: Job, *, ignore_dead_rows: bool) -> Shrunk:
+def shrink(
+    ops: Ops, terms: ScoreTerms, like: ir.Value, job: Job, *, ignore_dead_rows: bool
+) -> Shrunk:
     """For a softmax that reads a tensor of this type and rank."""
     bias = None if terms.bias is None else ops.cast(terms.bias, like.dtype)
     if terms.mask is None:
@@ -218,7 +222,7 @@ def _is_zero_or_one(whole: ir.Value, as_floats: ir.Value, job: Job) -> bool:
     return 0 <= low <= high <= 1 or job.peaks.get(name_of(as_floats)) == 1
 
 
-def second_mask(softmax: ir.Node, terms: Terms, job: Job) -> ir.Node | None:
+def second_mask(softmax: ir.Node, terms: ScoreTerms, job: Job) -> ir.Node | None:
     """The node that zeroes the hidden weights once more, on their way to the second product."""
     weights = softmax.outputs[0]
     node = only_reader(weights, "Mul", "Where")

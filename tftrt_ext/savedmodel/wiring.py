@@ -16,27 +16,27 @@ from tftrt_ext.savedmodel.tf_internals import FunctionDefLibrary, MetaGraphDef
 
 
 @dataclass(frozen=True)
-class Step:
+class EngineCall:
     key: str
     inputs: tuple[int, ...]
     output_count: int
 
 
 @dataclass(frozen=True)
-class Wiring:
+class SignatureWiring:
     """Values are numbered: the inputs by name, the constants, and each step's outputs in turn."""
 
     guards: tuple[guards.Guard, ...]
     """The conditions of its asserts."""
     constants: tuple[np.ndarray, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[EngineCall, ...]
     results: dict[str, tuple[int, str]]
     """Each output's value and type."""
     functions: FunctionDefLibrary
     """The last is the signature for TensorFlow, with the original ops. It needs no checkpoint."""
 
 
-def wiring_of(meta_graph: MetaGraphDef, key: str) -> Wiring | None:
+def wiring_of(meta_graph: MetaGraphDef, key: str) -> SignatureWiring | None:
     """None if TensorFlow has any work of its own in the signature, but for asserts on inputs."""
     library = Library(meta_graph.graph_def.library)
     flat = _signature(meta_graph, key, library)
@@ -72,11 +72,11 @@ def wiring_of(meta_graph: MetaGraphDef, key: str) -> Wiring | None:
         return None
     names = sorted(meta_graph.signature_def[key].outputs)
     results = [(numbers[ref], flat.spec(ref).dtype) for ref in plain.results]
-    return Wiring(
+    return SignatureWiring(
         tuple(condition for condition in conditions if condition),
         tuple(np.asarray(flat.ops[ref.node].get("value"), order="C") for ref in constants),
         tuple(
-            Step(op.get("segment"), tuple(numbers[r] for r in op.inputs), len(op.outputs) - 1)
+            EngineCall(op.get("segment"), tuple(numbers[r] for r in op.inputs), len(op.outputs) - 1)
             for op in engines
         ),
         dict(zip(names, results, strict=True)),

@@ -17,7 +17,7 @@ from tftrt_ext.errors import InputError, StateError
 from tftrt_ext.export import engines, writing
 from tftrt_ext.measure import plan_check
 from tftrt_ext.savedmodel.flat import Names
-from tftrt_ext.savedmodel.wiring import Wiring
+from tftrt_ext.savedmodel.wiring import SignatureWiring
 from tftrt_ext.tools.exporting.signature import StoredSignature
 
 _MOST_INLINE_BYTES = 2**31 - 2**26
@@ -74,7 +74,9 @@ def _binding(value: ir.Value) -> Binding:
     return Binding(str(value.name), ir.DataType(value.dtype or 0).numpy().name, shape)
 
 
-def _rewired(form: Form, segment: Segment, wiring: Wiring, inputs: Mapping[int, str]) -> Form:
+def _rewired(
+    form: Form, segment: Segment, wiring: SignatureWiring, inputs: Mapping[int, str]
+) -> Form:
     model = form.model.clone()
     graph = model.graph
     ports = {value.name: value for value in (*graph.inputs, *graph.outputs)}
