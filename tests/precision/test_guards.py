@@ -47,6 +47,14 @@ PINNED = {
         lambda y, n: tf.nn.softmax((tf.tanh(y) * 9 + (tf.cast(n < 5, "float32") * -1e4)[::-1]) / 3),
         "adds a mask",
     ),
+    "such a mask on bounded scores": (
+        lambda y, n: tf.nn.softmax(tf.tanh(y) + tf.cast(n < 5, "float32") * -1e4),
+        "adds a mask",
+    ),
+    "such a mask on a ReLU": (
+        lambda y, n: tf.nn.softmax(tf.nn.relu(y / 3) + tf.cast(n < 5, "float32") * -1e4),
+        "adds a mask",
+    ),
     "a phase": (lambda y, n: y * tf.sin(positions(y) * 1234.567), "Sin"),
     "a polynomial of mixed signs": (
         lambda y, n: tf.tanh((z := y * 300) * z * z * 1e-2 - z * z * 1e-2),

@@ -205,10 +205,15 @@ def _buried(facts: Facts) -> set[ir.Value]:
     FP16 holds the mask, but a row that has it throughout needs the other digits.
     """
 
-    def peak(value: ir.Value) -> float:
-        while not _peak(value, facts)[0] and (node := made_by(value, *REARRANGEMENTS)):
-            value = operand(node, 0)  # The data's peaks leave out what only moves values.
+    def peak(value: ir.Value, *through: str) -> float:
+        # The data's peaks leave out the ops that cannot exceed their input.
+        while not _peak(value, facts)[0] and (node := made_by(value, *REARRANGEMENTS, *through)):
+            value = operand(node, 0)
         return _peak(value, facts)[0]
+
+    def is_small(value: ir.Value) -> bool:
+        most = peak(value, "MaxPool", "Pad", "Relu") or facts.bounds[value].peak
+        return constant(value) is None and most < _MASK / 100
 
     found: set[ir.Value] = set()
     for node in facts.nodes:
@@ -217,7 +222,7 @@ def _buried(facts: Facts) -> set[ir.Value]:
             found.update(y for y in node.outputs if peak(y) >= _MASK / 100)
         elif node.op_type in ("Add", "Sub"):
             small, large = sorted(operands(node), key=peak)
-            if constant(small) is None and 0 < peak(small) < _MASK / 100 and peak(large) >= _MASK:
+            if peak(large) >= _MASK and is_small(small):
                 found.add(node.outputs[0])
     return found
 
