@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -47,7 +47,8 @@ class TrtGraphConverterV2:
         calibration_cache: PathLike | IO[Any] | None = None,
         live_calibration_requests: int = 0,
         max_error: float | None = None,
-        error_metric: Callable[..., float] | None = None,
+        error_metric: str | Mapping[str, str] | Callable[..., float] | None = None,
+        error_quantile: float | None = None,
         keep_float: Sequence[str] = (),
         require_full_conversion: bool = False,
         never_slower: bool = False,
@@ -84,6 +85,7 @@ class TrtGraphConverterV2:
                 max_error,
                 error_metric,
                 keep_float,
+                error_quantile,
             ),
             strategy=strategy,
             max_profiles=options.whole_number("max_profiles", max_profiles, 1),

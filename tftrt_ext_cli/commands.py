@@ -13,13 +13,16 @@ import tensorflow as tf
 
 from tftrt_ext import report, runtime
 from tftrt_ext.converter import ARGUMENTS, conversion_for
+from tftrt_ext.data.batches import Batch
 from tftrt_ext.errors import InputError, cause_of, writing_to
 from tftrt_ext.export import writing
+from tftrt_ext.measure import choice
 from tftrt_ext.measure.staged import lacks_kernel
-from tftrt_ext.savedmodel import output
+from tftrt_ext.savedmodel import from_keras, output
 from tftrt_ext.savedmodel.source import Source
-from tftrt_ext.tools.checks import Converted, accuracy, speed
+from tftrt_ext.tools.checks import Converted, speed
 from tftrt_ext.tools.rebuilding import stored_bundles, stored_report
+from tftrt_ext.tools.verifying import Criteria, accuracy
 from tftrt_ext.tuning import race
 from tftrt_ext_cli import console
 from tftrt_ext_cli.data import Inputs
@@ -34,7 +37,41 @@ class Output:
     plans: bool
     warmup: bool
     measure: bool
-    tolerance: float | None
+    criteria: Criteria
+
+
+@dataclass
+class _SetAside:
+    """The batches that calibration leaves for the check."""
+
+    batches: Sequence[tuple[str, Batch]] = ()
+    is_unseen: bool | None = None
+
+    def __call__(self, batches: Sequence[tuple[str, Batch]], is_unseen: bool) -> None:
+        self.batches, self.is_unseen = batches, is_unseen
+
+    def fill(self, others: Sequence[tuple[str, Batch]]) -> None:
+        """For the signatures that have none, and for a model that was not calibrated."""
+        keys = {key for key, _ in self.batches}
+        if added := [(key, batch) for key, batch in others if key not in keys]:
+            self.batches, self.is_unseen = [*self.batches, *added], False if keys else None
+
+
+def criteria_of(
+    tolerance: float | None,
+    metrics: Sequence[str] | None,
+    quantile: float | None,
+    max_error: float | None = None,
+) -> Criteria:
+    named: dict[str, str] = {}
+    for text in metrics or ():
+        output_name, _, metric = text.rpartition("=")
+        if named.setdefault(output_name or choice.ANY, metric) != metric:
+            raise InputError(
+                f"--error-metric gives {output_name or 'the outputs'} two metrics. "
+                "Give one for each, as in logits=top1."
+            )
+    return Criteria(tolerance, named or None, quantile, max_error)
 
 
 def convert(
@@ -43,7 +80,13 @@ def convert(
     """A flag goes to the converter's argument of the same name, or as `console.ARGUMENTS` says."""
     named = {console.ARGUMENTS.get(flag, flag): value for flag, value in flags.items()}
     options = {name: value for name, value in named.items() if name in ARGUMENTS}
+    options["error_metric"] = to.criteria.metrics
+    if to.measure and to.criteria.max_error is None:  # They are then for the check alone.
+        options |= {"error_metric": None, "error_quantile": None}
     conversion = conversion_for(source, **options)
+    checked = _SetAside()
+    measures = to.measure and options["backend"] in (None, runtime.default_backend())
+    conversion.set_aside = checked if measures else None
     output.check_destination(to.folder, source)
     if not to.force and to.folder.is_dir() and any(to.folder.iterdir()):
         raise InputError(f"{to.folder} exists. Pass --force to replace it.")
@@ -77,14 +120,21 @@ def convert(
     with output.atomic_folder(to.folder) as folder:
         conversion.save(folder, plans=to.plans, warmup=to.warmup)
         described = report.read(folder) or {}
-        can_run = options["backend"] in (None, runtime.default_backend())
-        if to.measure and can_run and (data or made_up) and described["engines"]:
+        if measures and (data or made_up) and described["engines"]:
             console.note("Verifying and timing")
             model = Converted(folder, options["input_saved_model_tags"])
             batches = list(itertools.islice(Inputs.each(data or made_up), _MOST_MEASURED_BATCHES))
+            checked.fill(batches)
+            original = conversion.source.folder  # For a .keras file, its export.
             try:
-                described["accuracy"] = accuracy(model, batches, to.tolerance)
-                described["speed"] = speed(model, source, batches)
+                described["accuracy"] = accuracy(
+                    model,
+                    checked.batches,
+                    to.criteria,
+                    original=original,
+                    held_out=checked.is_unseen,
+                )
+                described["speed"] = speed(model, original, batches)
             except tf.errors.OpError as error:
                 if not lacks_kernel(error):
                     raise
@@ -106,7 +156,7 @@ def inspect(
     model: Path, tags: Sequence[str] | None, keys: Sequence[str] | None, html: Path | None
 ) -> report.Report:
     _check_html(html)
-    if stored_bundles(model):
+    if not from_keras.is_keras(model) and stored_bundles(model):
         return stored_report(model)
     conversion = conversion_for(model, tags, keys, use_dynamic_shape=True)
     conversion.convert()
@@ -115,17 +165,21 @@ def inspect(
 
 def verify(
     folder: Path,
+    original: Path | None,
     tags: Sequence[str] | None,
     keys: Sequence[str] | None,
     inputs: Inputs,
-    tolerance: float | None,
+    criteria: Criteria,
 ) -> dict[str, Any]:
     model = Converted(folder, tags)
     signatures = model.inputs(keys)
     data = inputs.read(signatures) or inputs.make_up(signatures)
     if not data:
         raise InputError("verify needs requests. Pass --data, or --shape for made-up ones.")
-    return accuracy(model, Inputs.each(data), tolerance)
+    source = Source(original, model.tags) if original else None
+    exported = source.folder if source else None
+    is_real = inputs.path is not None  # Made-up values say nothing of drift.
+    return accuracy(model, Inputs.each(data), criteria, original=exported, drift=is_real)
 
 
 def bench(
@@ -142,11 +196,12 @@ def bench(
         or inputs.make_up(signatures)
         or Inputs.remembered(folder, signatures)
     )
+    if original is not None:
+        source = Source(original, model.tags)  # It holds the export of a .keras file.
+        return speed(model, source.folder, Inputs.each(data))
     with tempfile.TemporaryDirectory(prefix="tftrt-") as scratch:
-        if original is None:
-            original = Path(scratch)
-            writing.save_unconverted(Source(folder, tags), original)
-        return speed(model, original, Inputs.each(data))
+        writing.save_unconverted(Source(folder, tags), Path(scratch))
+        return speed(model, Path(scratch), Inputs.each(data))
 
 
 def show(described: report.Report, html: Path | None, as_json: bool, *, judge: bool = True) -> None:

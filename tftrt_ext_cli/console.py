@@ -168,7 +168,6 @@ def _flags(message: object) -> str:
 
     flags = {name: name for name in converter.ARGUMENTS if "_" in name} | ARGUMENTS
     spelled = {name: "--" + flag.replace("_", "-") for flag, name in flags.items()}
-    del spelled["error_metric"]  # It has no flag.
     text = str(message)
     for argument, flag in (_FLAGS | spelled).items():
         text = re.sub(rf"(?<![\w/.'-]){re.escape(argument)}(?![\w/'])", flag, text)

@@ -68,8 +68,24 @@ Tolerance = Annotated[
     float | None,
     Option(
         min=0,
-        help="The largest cosine distance. [default: 0.01 for INT8, 1e-4 for FP16, 1e-6 for FP32]",
+        help="The largest error that passes. [default: the model's --max-error, or else a cosine "
+        "distance of 0.01 for INT8, 1e-4 for FP16 and 1e-6 for FP32]",
     ),
+]
+Metrics = Annotated[
+    list[str] | None,
+    Option(
+        "--error-metric",
+        metavar="[OUTPUT=]NAME",
+        help="cosine, top1, kl, recall or boxes, or none to leave an output out. May repeat.",
+    ),
+]
+Quantile = Annotated[
+    float | None, Option(help="Bound this quantile of the examples' errors, such as 0.95.")
+]
+Original = Annotated[
+    Path | None,
+    Option(metavar="SRC", help="The source model. [default: the ops that MODEL stores]"),
 ]
 Backend = Annotated[
     str | None,
@@ -84,7 +100,7 @@ _LEVEL = "TensorRT's effort, from 0 (quickest build) to 5."
 @app.command()
 def convert(
     context: typer.Context,
-    source: Annotated[Path, Argument(metavar="SRC", help="The SavedModel's folder.")],
+    source: Annotated[Path, Argument(metavar="SRC", help="A SavedModel, or a .keras file.")],
     destination: Annotated[Path, Argument(metavar="DST", help="The folder to write.")],
     precision: Annotated[
         str, Option(help="fp32, fp16, bf16, int8, fp8, or auto for the fastest.")
@@ -119,6 +135,8 @@ def convert(
     ] = None,
     live_calibration_requests: Annotated[int, Option(help="Calibrate on the first requests.")] = 0,
     max_error: Annotated[float | None, Option(help="Return layers to float to meet this.")] = None,
+    error_metric: Metrics = None,
+    error_quantile: Quantile = None,
     keep_float: Annotated[
         list[str] | None,
         Option(metavar="PATTERN", help="Node names or an op type to leave in float. May repeat."),
@@ -170,7 +188,8 @@ def convert(
         from tftrt_ext_cli.data import Inputs
 
         inputs = Inputs(data, shape or (), batch_size, image_scale, image_size)
-        output = commands.Output(destination, force, plans, warmup, measure, tolerance)
+        criteria = commands.criteria_of(tolerance, error_metric, error_quantile, max_error)
+        output = commands.Output(destination, force, plans, warmup, measure, criteria)
         commands.show(commands.convert(source, output, inputs, flags, html), html, as_json)
 
 
@@ -205,6 +224,7 @@ def inspect(
 @app.command()
 def verify(
     model: Model,
+    original: Original = None,
     data: Data = None,
     shape: Shapes = None,
     batch_size: BatchSize = 32,
@@ -213,26 +233,27 @@ def verify(
     tag: Tags = None,
     signature: Signatures = None,
     tolerance: Tolerance = None,
+    error_metric: Metrics = None,
+    error_quantile: Quantile = None,
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
-    """Compare the engines with the original ops. Exits with 1 on a fallback or a large error."""
+    """Compare the engines with the original. Exits with 1 on a fallback or a large error."""
     with console.user_errors(imports):
         from tftrt_ext.report.text import accuracy_lines
         from tftrt_ext_cli import commands
         from tftrt_ext_cli.data import Inputs
 
         inputs = Inputs(data, shape or (), batch_size, image_scale, image_size)
-        found = commands.verify(model, tag, signature, inputs, tolerance)
+        criteria = commands.criteria_of(tolerance, error_metric, error_quantile)
+        found = commands.verify(model, original, tag, signature, inputs, criteria)
         console.result(found, accuracy_lines(found), as_json=as_json, passed=found["passed"])
 
 
 @app.command()
 def bench(
     model: Model,
-    original: Annotated[
-        Path | None, Option(help="The source model. [default: the ops that MODEL stores]")
-    ] = None,
+    original: Original = None,
     data: Data = None,
     shape: Shapes = None,
     batch_size: BatchSize = 32,

@@ -64,7 +64,7 @@ def test_the_manual_names_every_key_of_the_report(int8):
 def test_every_argument_of_the_converter_has_a_flag():
     flags = inspect.signature(main.convert).parameters
     reached = {console.ARGUMENTS.get(flag, flag) for flag in flags}
-    others = {"input_saved_model_dir", "conversion_params", "error_metric"}
+    others = {"input_saved_model_dir", "conversion_params"}
     assert set(converter.ARGUMENTS) - reached == others
 
 
@@ -207,6 +207,10 @@ def test_doctor_runs_without_tensorflow(cli, monkeypatch):
         (["--shape", "4x8x8x3..1x8x8x3"], "from a smaller shape"),
         (["--shape", "1x8x8"], "rank 3"),
         (["--max-error", "0.1"], "--max-error applies to INT8"),
+        (["--error-metric", "top5"], "--error-metric 'top5' is unknown. Use one of cosine, top1"),
+        (["--error-metric", "kl", "--error-metric", "top1"], "two metrics"),
+        (["--error-quantile", "95"], "--error-quantile must be above 0 and below 1"),
+        (["--error-metric", "kl", "--no-measure"], "Pass --max-error"),
         (["--signature", "predict"], "no signature 'predict'"),
         (["--warmup"], "Pass --data or --shape"),
         (["--html", "nowhere/report.html"], "--html: the folder"),
@@ -265,7 +269,7 @@ def test_data_is_cut_to_fit_the_shapes_and_its_cache_then_stands_in_for_both(cli
     flags += "--optimization-level", 0, "--no-build-at-runtime"
     requests = "--data", models / "images.npy", "--shape", "1x16x16x3..20x16x16x3"
     first = cli.json("convert", models / "whole", tmp_path / "a", *flags, *requests)
-    assert first["accuracy"]["passed"] and first["accuracy"]["requests"] == 2
+    assert first["accuracy"]["passed"] and first["accuracy"]["requests"] == 1
     (engine,) = cli.json("convert", models / "whole", tmp_path / "b", *flags)["engines"]
     assert engine["precision"] == "INT8" and engine["profiles"][0]["plans"]
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tests import support
 from tests.calibration import nets
 from tftrt_ext.measure import metrics, runs, staged
-from tftrt_ext.tools import checks
+from tftrt_ext.tools import checks, verifying
 
 
 def error(expected, actual, rows=1):
@@ -29,11 +29,11 @@ def test_zeros_have_no_direction():
     assert error([[1.0, 2]], [[0.0, 0]]) == 1
 
 
-def test_short_examples_count_as_one_and_empty_ones_not_at_all():
-    expected = {"short": np.array([[1.0], [2]]), "long": np.ones((3, 8)), "empty": np.ones((0, 8))}
-    found = metrics.by_example(expected, expected | {"short": np.array([[2.0], [1]])})
-    assert found["short"].values == pytest.approx([0.2])
-    assert (found["long"].values.tolist(), found["empty"].values.size) == ([0, 0, 0], 0)
+def test_short_examples_share_their_batchs_distance_and_empty_ones_do_not_count():
+    found = metrics.each(np.array([[1.0], [2], [0]]), np.array([[2.0], [1], [0]]))
+    assert found.values == pytest.approx([0.3, 0.3, 0])
+    assert metrics.each(np.ones((3, 8)), np.ones((3, 8))).values.tolist() == [0, 0, 0]
+    assert metrics.each(np.ones((0, 8)), np.ones((0, 8))).values.size == 0
 
 
 def test_a_halved_output_scores_the_same_in_the_budget_and_in_verify(tmp_path, monkeypatch):
@@ -44,8 +44,7 @@ def test_a_halved_output_scores_the_same_in_the_budget_and_in_verify(tmp_path, m
 
     def halving(segment, model):
         exact = simulated(segment, segment.forms["float"].model)
-        is_twins = len(model.graph.outputs) > len(segment.outputs)
-        return simulated(segment, model) if is_twins else lambda x: [exact(x)[0] / 2]
+        return lambda x: [exact(x)[0] / 2]
 
     simulated = runs.simulated
     monkeypatch.setattr(runs, "simulated", halving)
@@ -60,6 +59,6 @@ def test_a_halved_output_scores_the_same_in_the_budget_and_in_verify(tmp_path, m
     converted = checks.Converted(folder)
     keys = converted.keys.values()
     monkeypatch.setattr(checks, "run_signature", with_halved_engine)
-    (row,) = checks.accuracy(converted, [("serving_default", {"x": x}) for x in data])["outputs"]
+    (row,) = verifying.accuracy(converted, [("serving_default", {"x": x}) for x in data])["outputs"]
     assert row["metric"] == segment.records.budget.metric
     assert [row["error"], segment.records.budget.initial_error] == pytest.approx([0.25] * 2, 1e-4)

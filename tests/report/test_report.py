@@ -55,6 +55,7 @@ def test_the_page_renders_in_chromium_with_names_escaped(described, tmp_path):
     function = described["functions"][0] | {"name": ODD_NAME}
     output = {"signature": "s", "output": ODD_NAME, "metric": "m", "error": 1.0}
     accuracy = {"passed": False, "requests": 1, "tolerance": 0.1, "problems": [ODD_NAME]}
+    accuracy["backend"] = "onnxruntime"
     page = report.page(
         described
         | {"model": ODD_NAME, "left_out": [group], "functions": [function], "speed": SPEED}

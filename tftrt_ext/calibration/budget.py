@@ -4,26 +4,92 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
-
-import numpy as np
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 
 from tftrt_ext import progress
 from tftrt_ext.calibration import sensitivity
+from tftrt_ext.calibration.sensitivity import Answers, LayerId
 from tftrt_ext.calibration.state import Calibration
-from tftrt_ext.core.records import BudgetResult
+from tftrt_ext.core.records import BudgetResult, Evidence, TaskResult
 from tftrt_ext.data.batches import Batch
-from tftrt_ext.errors import InputError
-from tftrt_ext.measure import metrics, runs
-from tftrt_ext.measure.scoring import Score, score
+from tftrt_ext.data.labels import labels_of
+from tftrt_ext.errors import InputError, cause_of, warn
+from tftrt_ext.measure import choice, runs
+from tftrt_ext.measure.estimates import Estimate, Tally, rows_of
 from tftrt_ext.measure.staged import Hook
+from tftrt_ext.measure.tasks import Tasks
 from tftrt_ext.precision.quantize import quantize
 
 _PRUNING_TRIALS = 40
+_RANKED_EXAMPLES = 16
 
-LayerId = tuple[str, str]
-"""A segment's name, and the name of one of its layers."""
+
+class _Simulation:
+    """The whole model on some batches, with any of its layers in float, on ONNX Runtime."""
+
+    def __init__(self, calibration: Calibration, batches: Sequence[tuple[str, Batch]]) -> None:
+        self._calibration, self._batches = calibration, batches
+        names = [q.name for q in calibration.quantizations]
+        self._hooks: dict[str, Hook] = dict.fromkeys(names, runs.original_ops)
+        self._layers: dict[str, tuple[str, ...]] = dict.fromkeys(names, ())
+        self.expected = [calibration.staged.call(*at, self._hooks) for at in batches]
+
+    def answers(self, moved: Collection[LayerId], examples: float = math.inf) -> Answers:
+        """For each signature, until it has had that many examples."""
+        calibration = self._calibration
+        for q in calibration.quantizations:
+            chosen = q.choice({layer for segment, layer in moved if segment == q.name})
+            if chosen.layers != self._layers[q.name]:
+                # This frees the last session before the next is made.
+                self._hooks[q.name], self._layers[q.name] = runs.original_ops, chosen.layers
+                if chosen.layers:
+                    model = quantize(q.model, chosen, calibration.settings.precision)
+                    self._hooks[q.name] = runs.simulated(q.segment, model)
+        answers: Answers = []
+        counts: Counter[str] = Counter()
+        for (key, batch), expected in zip(self._batches, self.expected, strict=True):
+            if counts[key] < examples:
+                counts[key] += rows_of(batch)
+                answers.append((key, expected, calibration.staged.call(key, batch, self._hooks)))
+        return answers
+
+
+def check_metrics(calibration: Calibration) -> None:
+    """Refuse a metric that does not fit before the time goes into calibration."""
+    request = calibration.settings.error_metric
+    if calibration.searches and calibration.data and choice.by_output(request):
+        batches = list(dict(calibration.data).items())  # One for each signature.
+        answers = _Simulation(calibration, batches).answers(_all(calibration))
+        _estimates(calibration, answers, partly=False)
+
+
+def on_labels(calibration: Calibration) -> tuple[TaskResult, ...]:
+    """The task's accuracy before and after, if the data has labels and no check will follow."""
+    data = calibration.data
+    if not data or calibration.is_checked or not labels_of(next(iter(data))[1]):
+        return ()
+    batches, held_out = calibration.held_out()
+    if not (batches := [(key, batch) for key, batch in batches if labels_of(batch)]):
+        return ()
+    try:
+        answers = _Simulation(calibration, batches).answers(())
+    except Exception as error:  # ONNX Runtime's errors share no other base.
+        warn(f"The accuracy on the labels could not be measured: {cause_of(str(error))}")
+        return ()
+    tasks = Tasks()
+    for (key, batch), (_, before, after) in zip(batches, answers, strict=True):
+        tasks.add(key, batch, before, after)
+    return tasks.results(held_out=held_out and calibration.budget is not None)
+
+
+def _all(calibration: Calibration) -> dict[LayerId, int]:
+    """The layers that are quantized so far, with their multiply-adds."""
+    return {
+        (q.name, at.name): q.work.get(at.name, 0)
+        for q in calibration.quantizations
+        for at in q.chosen()
+    }
 
 
 def meet(calibration: Calibration) -> None:
@@ -34,87 +100,72 @@ def meet(calibration: Calibration) -> None:
         in_float[segment].setdefault(layer, "the error budget moved it")
 
 
-class _Estimate(NamedTuple):
-    bound: float
-    """The mean plus its standard error. The search aims at this, so that new data fits too."""
-    mean: float
-
-    @classmethod
-    def of(cls, values: Sequence[float]) -> _Estimate:
-        mean = float(np.mean(values))
-        if len(values) < 2 or not math.isfinite(mean):
-            return cls(mean, mean)
-        return cls(mean + float(np.std(values, ddof=1)) / math.sqrt(len(values)), mean)
-
-
-def _estimate(scores: Iterable[Score], metric: str) -> _Estimate:
-    """Of the worst output."""
-    values: dict[str, list[float]] = {}
-    for name, distance in (pair for each in scores for pair in each.errors.items()):
-        if distance.metric == metric and distance.values.size:
-            values.setdefault(name, []).extend(distance.values)
-    if not values:
-        raise InputError(
-            "max_error measures the cosine distance of floating-point outputs, and this model "
-            "gave none. Pass error_metric, such as the share of labels that changed."
-        )
-    bounds, means = zip(*map(_Estimate.of, values.values()), strict=True)
-    return _Estimate(max(bounds), max(means))
+def _estimates(
+    calibration: Calibration, answers: Answers, *, partly: bool = True
+) -> dict[str, Estimate]:
+    tally = Tally(calibration.settings.error_metric, calibration.settings.error_quantile)
+    for answer in answers:
+        tally.add(*answer)
+    if not (found := tally.estimates(partly=partly)):
+        raise InputError("error_metric leaves out every output, so max_error bounds nothing.")
+    return {"/".join(filter(None, at)): estimate for at, estimate in found.items()}
 
 
 def _search(calibration: Calibration) -> BudgetResult:
     """Each trial measures the whole model, with some layers in float, against the original."""
-    settings, call = calibration.settings, calibration.staged.call
-    limit, own = settings.max_error, settings.error_metric
-    assert limit is not None
-    metric = metrics.by_example if own is None else metrics.from_user(own)
-    metric_name = metrics.COSINE if own is None else metrics.USERS
+    settings = calibration.settings
+    assert settings.max_error is not None
+    limit = float(settings.max_error)
     batches, held_out = calibration.held_out()
-    hooks: dict[str, Hook] = {q.name: runs.original_ops for q in calibration.quantizations}
-    expected = {id(batch): call(key, batch, hooks) for key, batch in batches}
-    simulating: dict[str, tuple[str, ...]] = {}
-
-    def original(key: str, batch: Batch) -> Batch:
-        return expected[id(batch)]
+    simulation, layers = _Simulation(calibration, batches), _all(calibration)
 
     @functools.cache
-    def trial(moved: frozenset[LayerId]) -> _Estimate:
-        for q in calibration.quantizations:
-            choice = q.choice({layer for segment, layer in moved if segment == q.name})
-            if choice.layers != simulating.get(q.name):
-                # This frees the last session before the next is made.
-                hooks[q.name], simulating[q.name] = runs.original_ops, choice.layers
-                if choice.layers:
-                    model = quantize(q.model, choice, settings.precision)
-                    hooks[q.name] = runs.simulated(q.segment, model)
+    def trial(moved: frozenset[LayerId]) -> dict[str, Estimate]:
         bar.update()
-        candidate = functools.partial(call, hooks=hooks)
-        return _estimate((score(candidate, original, *at, metric) for at in batches), metric_name)
+        return _estimates(calibration, simulation.answers(moved))
+
+    def error(moved: Collection[LayerId]) -> float:
+        return max(found.error for found in trial(frozenset(moved)).values())
+
+    def suffices(moved: Collection[LayerId]) -> bool:
+        return all(found.bound <= limit for found in trial(frozenset(moved)).values())
+
+    def alone(layer: LayerId) -> Answers:
+        bar.update()
+        return simulation.answers(layers.keys() - {layer}, _RANKED_EXAMPLES)
 
     moved: list[LayerId] = []
     ranked: list[LayerId] = []
     with progress.bar(None, "Meeting the error budget", unit="trial") as bar:
-        initial = trial(frozenset())
-        if initial.bound > limit:
-            harm = sensitivity.measure(calibration, batches)
+        if not suffices(()) and layers:
+            harm = sensitivity.measure(layers, alone, settings.error_metric)
             ranked = sorted(harm, key=lambda at: -harm[at])
-            least = trial(frozenset(ranked))
-            if least.bound <= limit:
-                moved = fewest(ranked, lambda chosen: trial(frozenset(chosen)).bound <= limit)
-            elif least.mean < initial.mean and initial.mean > limit:
+            if suffices(ranked):
+                moved = fewest(ranked, suffices)
+            elif error(()) > max(error(ranked), limit):
                 moved = ranked
-        error = trial(frozenset(moved)).mean
+        reached = trial(frozenset(moved))
+    output, worst = max(reached.items(), key=lambda item: item[1].error)
+    weakest = min(reached.values(), key=lambda found: found.examples / found.needed(limit))
     return BudgetResult(
-        max_error=float(limit),
-        metric=metric_name,
-        initial_error=initial.mean,
-        error=error,
-        met=bool(error <= limit),
+        max_error=limit,
+        metric=worst.metric,
+        initial_error=error(()),
+        error=worst.error,
+        met=worst.error <= limit,
         moved=tuple(moved),
         sensitivity=tuple((*at, harm[at]) for at in ranked),
         batches=len(batches),
         trials=trial.cache_info().currsize,
         held_out=held_out,
+        evidence=Evidence(
+            choice.by_output(settings.error_metric),
+            None if settings.error_quantile is None else float(settings.error_quantile),
+            output,
+            worst.worst,
+            weakest.examples,
+            weakest.needed(limit),
+        ),
     )
 
 

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tftrt_ext import precision
-from tftrt_ext.calibration import matching, steps
+from tftrt_ext.calibration import budget, matching, steps
 from tftrt_ext.calibration.quantization import NO_RANGE, Quantization
 from tftrt_ext.calibration.settings import Settings
 from tftrt_ext.calibration.state import Calibration
 from tftrt_ext.core.records import BudgetResult, LiveSettings
 from tftrt_ext.core.segments import Segment
+from tftrt_ext.data.batches import Batch
 from tftrt_ext.data.sources import Data
 from tftrt_ext.errors import InputError, warn
+from tftrt_ext.measure import choice
 from tftrt_ext.measure.requests import SeenShapes
 from tftrt_ext.measure.staged import Staged
 from tftrt_ext.precision import layers, placement
@@ -54,8 +56,12 @@ def apply(
     settings: Settings,
     *,
     made_up: bool = False,
+    set_aside: Callable[[list[tuple[str, Batch]], bool], None] | None = None,
 ) -> list[Segment]:
-    """The segments with their forms and records. With no data, `staged` is not touched."""
+    """The segments with their forms and records. With no data, `staged` is not touched.
+
+    `set_aside` is given batches to check 8 bits on, and whether calibration never saw them.
+    """
     if settings.precision == "FP32" or not segments:
         return list(segments)
     _warn_of_idle_patterns(segments, settings)
@@ -75,7 +81,8 @@ def apply(
         count = int(settings.live_requests)
         return [replace(s, live_requests=count).with_records(live=live) for s in segments]
 
-    searches = calibration.searches
+    searches, calibration.is_checked = calibration.searches, set_aside is not None
+    budget.check_metrics(calibration)
     for step in steps.STEPS:
         step(calibration)
     if searches or any(q.device for q in calibration.quantizations):
@@ -83,7 +90,10 @@ def apply(
     if calibration.budget is not None:
         _warn_of_budget(calibration.budget)
     _warn_of_missing_ranges(calibration)
-    return [q.finish().with_records(budget=calibration.budget) for q in calibration.quantizations]
+    if set_aside and data:
+        set_aside(*calibration.held_out())
+    found = {"budget": calibration.budget, "tasks": budget.on_labels(calibration)}
+    return [q.finish().with_records(**found) for q in calibration.quantizations]
 
 
 def _narrow(q: Quantization, made_up: bool) -> Segment:
@@ -112,7 +122,7 @@ def _start(segments: Sequence[Segment], settings: Settings) -> Calibration:
             raise InputError(
                 f"{file} was made for {other}. Delete it to calibrate again, or name another file."
             )
-        search = stored.budget if settings.error_metric is None else None
+        search = None if callable(settings.error_metric) else stored.budget
         if search and search["request"] == _budget_request(settings):
             known.budget = matching.budget_of(search["result"], segments)
         for q in known.quantizations:
@@ -122,12 +132,15 @@ def _start(segments: Sequence[Segment], settings: Settings) -> Calibration:
 
 def _budget_request(settings: Settings) -> list[Any]:
     """All that a search's result depends on, besides the graph and its statistics."""
+    quantile = settings.error_quantile
+    named = [choice.by_output(settings.error_metric), quantile and float(quantile)]
     return [
         None if settings.max_error is None else float(settings.max_error),
         settings.precision,
         settings.range_algorithm,
         list(settings.keep_float),
         settings.error_metric is None,
+        *(named if any(named) else ()),
     ]
 
 
@@ -162,6 +175,12 @@ def _warn_of_budget(result: BudgetResult) -> None:
         warn(
             f"max_error={result.max_error:g} cannot be met: the least error reached is "
             f"{result.error:.3g}, with {len(result.moved)} layers returned to float."
+        )
+    if (seen := result.evidence) and seen.examples < seen.examples_needed:
+        warn(
+            f"max_error={result.max_error:g} was measured on {seen.examples} example(s), too few "
+            f"to say that it holds on new data. That takes {seen.examples_needed} held out, so "
+            f"give at least {4 * seen.examples_needed} in all, in several batches."
         )
     if not result.held_out:
         warn(

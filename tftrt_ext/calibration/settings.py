@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import numbers
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -13,7 +13,7 @@ from tftrt_ext.calibration import algorithms
 from tftrt_ext.calibration.cache import CacheFile, File, check_file
 from tftrt_ext.core.segments import PRECISIONS
 from tftrt_ext.errors import InputError
-from tftrt_ext.measure.metrics import Outputs
+from tftrt_ext.measure import choice
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,9 @@ class Settings:
     cache: File | None = None
     live_requests: int = 0
     max_error: float | None = None
-    error_metric: Callable[[Outputs, Outputs], float] | None = None
+    error_metric: choice.MetricChoice = None
     keep_float: Sequence[str] = ()
+    error_quantile: float | None = None
 
     def __post_init__(self) -> None:
         precision = str(self.precision).upper()
@@ -69,15 +70,12 @@ class Settings:
             )
         if budget is not None and not (isinstance(budget, numbers.Real) and 0 <= budget < math.inf):
             raise InputError(f"max_error must be a number from 0 up, such as 0.01, not {budget!r}.")
-        if self.error_metric is not None and not callable(self.error_metric):
-            raise InputError(
-                "error_metric must be a function of (original outputs, converted outputs), "
-                f"not {self.error_metric!r}."
-            )
+        choice.check_quantile(self.error_quantile, self.error_metric)
 
     def _check_combination(self) -> None:
-        if self.error_metric is not None and self.max_error is None:
-            raise InputError("error_metric measures the error budget. Pass max_error as well.")
+        for name in ("error_metric", "error_quantile"):
+            if getattr(self, name) is not None and self.max_error is None:
+                raise InputError(f"{name} belongs to the error budget. Pass max_error as well.")
         for name, given in (
             ("max_error", self.max_error is not None),
             ("live_calibration_requests", self.live_requests > 0),

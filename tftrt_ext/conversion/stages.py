@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from tftrt_ext import calibration, options, report
 from tftrt_ext.core.graph import TensorSpec
 from tftrt_ext.core.segments import EngineOptions, Segment
 from tftrt_ext.data import warmup as warmup_file
+from tftrt_ext.data.batches import Batch
 from tftrt_ext.data.sources import Data
 from tftrt_ext.errors import InputError, StateError, TftrtWarning, warn
 from tftrt_ext.export import engines, writing
@@ -48,6 +49,8 @@ class Conversion:
     timing_cache: str | os.PathLike[str] | None
     headroom: bool = True
     """Whether profiles may reach beyond the shapes that were seen."""
+    set_aside: Callable[[list[tuple[str, Batch]], bool], None] | None = None
+    """With this, calibration holds batches out for the caller's check, and hands them over."""
 
     _planned: planning.ModelPlan | None = None
     """In float, with no profiles. Each build starts from it."""
@@ -234,7 +237,13 @@ class Conversion:
 
             versions = {
                 settings.precision: calibration.apply(
-                    staged, segments, for_ranges, seen, settings, made_up=made_up
+                    staged,
+                    segments,
+                    for_ranges,
+                    seen,
+                    settings,
+                    made_up=made_up,
+                    set_aside=self.set_aside,
                 )
                 for settings in ([self._half(), self.settings] if self.is_auto else [self.settings])
             }
@@ -259,7 +268,8 @@ class Conversion:
                     versions[precision] = list(map(padding.with_padding, versions[precision]))
         plan = replace(plan, segments=tuple(versions[first]))
         if with_plans and self.is_auto:
-            judge = Judge(TOLERANCES, self.settings.max_error, self.settings.error_metric)
+            asked = self.settings
+            judge = Judge(TOLERANCES, asked.max_error, asked.error_metric, asked.error_quantile)
             plan = race.keep_winners(plan, versions, data, judge)
         elif with_plans and self.never_slower:
             plan = race.keep_winners(plan, versions, data)
@@ -268,7 +278,9 @@ class Conversion:
         self._staged, self._requests, self._is_ready = Staged(plan), requests, True
 
     def _half(self) -> calibration.Settings:
-        return replace(self.settings, precision="FP16", max_error=None, error_metric=None)
+        return replace(
+            self.settings, precision="FP16", max_error=None, error_metric=None, error_quantile=None
+        )
 
     def _with_profiles(
         self, segment: Segment, seen: strategies.Seen, origins: Sequence[Bound], headroom: bool

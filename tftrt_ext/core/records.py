@@ -48,6 +48,19 @@ class LayerOutcome:
 
 
 @dataclass(frozen=True)
+class Evidence:
+    """What a budget asked, and what its verdict rests on. Figures are those of the worst output."""
+
+    metrics: Mapping[str, str]
+    """By output, or under "*"."""
+    quantile: float | None
+    output: str
+    worst: float
+    examples: int
+    examples_needed: int
+
+
+@dataclass(frozen=True)
 class BudgetResult:
     """For the whole model. A layer goes by its segment's name and its own."""
 
@@ -60,6 +73,21 @@ class BudgetResult:
     sensitivity: tuple[tuple[str, str, float], ...]
     batches: int
     trials: int
+    held_out: bool
+    evidence: Evidence | None = None
+    """Missing from the results of the first release."""
+
+
+@dataclass(frozen=True)
+class TaskResult:
+    """On the user's labels."""
+
+    signature: str
+    output: str
+    measure: str
+    before: float
+    after: float
+    examples: int
     held_out: bool
 
 
@@ -106,6 +134,7 @@ class Records:
     equalized: tuple[str, ...] = ()
     smoothed: tuple[str, ...] = ()
     budget: BudgetResult | None = None
+    tasks: tuple[TaskResult, ...] = ()
     timing: Timing | None = None
     plan_contents: tuple[PlanContents, ...] = ()
     plan_checks: tuple[PlanCheck, ...] = ()
@@ -113,6 +142,8 @@ class Records:
 
     def to_json(self) -> str:
         stated = {key: value for key, value in dataclasses.asdict(self).items() if value}
+        if self.budget and not self.budget.evidence:
+            del stated["budget"]["evidence"]
         return json.dumps(stated, default=lambda number: number.tolist())
 
 

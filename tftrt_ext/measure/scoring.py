@@ -1,4 +1,4 @@
-"""A candidate's error and time, against a reference."""
+"""A candidate's time, against a reference's."""
 
 from __future__ import annotations
 
@@ -6,41 +6,22 @@ import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
 from tftrt_ext.data.batches import Batch
-from tftrt_ext.measure.metrics import Distance, Metric
 
 Candidate = Callable[[str, Batch], Any]
 """Any way of answering a request: a signature's key and its inputs -> its outputs."""
 _WARM_UP, _FEWEST, _MOST = 3, 7, 300
 
 
-class Score(NamedTuple):
-    errors: dict[str, Distance]
-    ms: float = 0.0
-    reference_ms: float = 0.0
-
-
-def score(
-    candidate: Candidate,
-    reference: Candidate,
-    key: str,
-    batch: Batch,
-    metric: Metric | None = None,
-    *,
-    timed: bool = False,
-) -> Score:
-    """On one request. To be timed, both are given tensors that are on the device already."""
-    errors = metric(reference(key, batch), candidate(key, batch)) if metric else {}
-    if not timed:
-        return Score(errors)
+def milliseconds(candidates: Sequence[Candidate], key: str, batch: Batch) -> list[float]:
+    """Of each on one request, whose tensors are on the device already."""
     # A copy lands on the device that the model runs on.
     tensors = {name: tf.identity(tf.constant(array)) for name, array in batch.items()}
-    calls = [functools.partial(side, key, tensors) for side in (candidate, reference)]
-    return Score(errors, *median_milliseconds(calls))
+    return median_milliseconds([functools.partial(side, key, tensors) for side in candidates])
 
 
 def median_milliseconds(

@@ -111,6 +111,7 @@ def describe_engine(segment: Segment) -> dict[str, Any]:
         ],
         "attention": inspection.attentions(segment),
         "budget": _plain(records.budget),
+        "tasks": list(map(_plain, records.tasks)),
         "timing": _plain(records.timing),
     }
 

@@ -18,14 +18,18 @@ from tftrt_ext.report.text import (
     figure,
     float32_notes,
     gain,
+    measure,
     percent,
     plans,
     race_note,
     request,
+    scope,
     share,
     speed_note,
+    task,
     tensors,
     tuning,
+    verdict,
     workload,
 )
 
@@ -50,6 +54,10 @@ def page(report: Report) -> str:
         speed_note,
         tensors,
         tuning,
+        measure,
+        scope,
+        task,
+        verdict,
     ]
     environment.filters |= {helper.__name__: helper for helper in helpers} | {"counted": count}
     template = resources.files("tftrt_ext.report").joinpath("page.html").read_text("utf-8")

@@ -7,7 +7,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tftrt_ext.core.races import XLA
+from tftrt_ext.measure.metrics import BOXES, COSINE, KL, RECALL, TOP1
+from tftrt_ext.measure.tasks import ACCURACY
 from tftrt_ext.report.data import Report
+
+_METRICS = {
+    TOP1: "share of labels changed",
+    KL: "KL divergence",
+    RECALL: "share of ids lost",
+    BOXES: "share of boxes unmatched",
+}
+_MOST_DRIFTS = 10
 
 
 def text(report: Report, width: int = 100, *, detailed: bool = True) -> list[str]:
@@ -125,22 +135,81 @@ def race_note(report: Report) -> str | None:
 
 
 def budget(result: Mapping[str, Any]) -> str:
-    return (
+    seen = result.get("evidence") or {}
+    line = (
         f"max_error={result['max_error']:g} was {'met' if result['met'] else 'NOT met'}: "
-        f"{result['metric']} {result['error']:.3g}, "
+        f"{measure({**result, **seen})} {result['error']:.3g}, "
         f"with {count(len(result['moved']), 'layer')} returned to float"
+    )
+    if not seen:
+        return line
+    kind = "held-out example" if result["held_out"] else "calibration example"
+    line += f". That is on {count(seen['examples'], kind)}"
+    if result["metric"] != TOP1:
+        line += f", whose worst is {seen['worst']:.3g}"
+    if seen["examples"] < seen["examples_needed"]:
+        line += f": too few to say that it holds on new data, which takes {seen['examples_needed']}"
+    return line
+
+
+def measure(row: Mapping[str, Any]) -> str:
+    name = _METRICS.get(row["metric"], row["metric"])
+    return f"{name} ({row['quantile']:g} quantile)" if row.get("quantile") else name
+
+
+def task(row: Mapping[str, Any]) -> str:
+    show = percent if row["measure"] == ACCURACY else figure
+    return (
+        f"{row['signature']}/{row['output']}: {row['measure']} {show(row['before'])} before and "
+        f"{show(row['after'])} after, on {count(row['examples'], 'labelled example')}"
+        f"{' held out' * row['held_out']}"
     )
 
 
+def drift(row: Mapping[str, Any]) -> str:
+    return (
+        f"{row['tensor']} reaches {figure(row['peak'])}, {figure(row['times'])} times its "
+        f"calibrated range, which {100 * row['share_beyond']:.2g}% of its nonzero values exceed"
+    )
+
+
+def verdict(result: Mapping[str, Any]) -> str:
+    if not result["passed"]:
+        return "FAILED"
+    return "passed" if result.get("conclusive", True) else "passed, but not conclusively"
+
+
+def scope(result: Mapping[str, Any]) -> str:
+    requests = count(
+        result["requests"], "held-out request" if result.get("held_out") else "request"
+    )
+    against = f" against {result['reference']}" if "reference" in result else ""
+    return f"{requests}{against}, on {result['backend']}"
+
+
 def accuracy_lines(result: Mapping[str, Any]) -> Iterator[str]:
-    verdict = "passed" if result["passed"] else "FAILED"
-    yield f"Accuracy on {count(result['requests'], 'request')}, on {result['backend']}: {verdict}"
+    """The first release's reports lack the keys that are read with `get`."""
+    yield f"Accuracy on {scope(result)}: {verdict(result)}"
     for row in result["outputs"]:
-        yield (
-            f"  {row['signature']}/{row['output']}: {row['metric']} {row['error']:.3g} "
-            f"(limit {result['tolerance']:g}), largest difference {row['largest_difference']:.3g}"
-        )
+        limit = row.get("limit", result["tolerance"])
+        parts = [f"{measure(row)} {row['error']:.3g} (limit {limit:g})"]
+        if row.get("label_agreement") is not None:
+            parts.append(f"{percent(row['label_agreement'])} of labels agree")
+        if row.get("worst_example") is not None:
+            parts.append(f"worst example {row['worst_example']:.3g}")
+        if row["metric"] in (COSINE, KL):
+            parts.append(f"largest difference {row['largest_difference']:.3g}")
+        if "examples" in row:
+            parts.append(f"on {count(row['examples'], 'example')}")
+        yield f"  {row['signature']}/{row['output']}: {', '.join(parts)}"
+    yield from (f"  {task(row)}" for row in result.get("tasks", ()))
     yield from (f"  {problem}" for problem in result["problems"])
+    yield from (f"  warning: {warning}" for warning in result.get("warnings", ()))
+    if rows := result.get("drift"):
+        yield f"This data takes {count(len(rows), 'tensor')} past what calibration saw:"
+        yield from (f"  {drift(row)}" for row in rows[:_MOST_DRIFTS])
+        if len(rows) > _MOST_DRIFTS:
+            yield f"  and {len(rows) - _MOST_DRIFTS} more, which --json lists"
 
 
 def speed_lines(result: Mapping[str, Any], raced: bool = False) -> Iterator[str]:
@@ -189,6 +258,8 @@ def _lines(report: Report, detailed: bool) -> Iterator[str]:
         yield from _engine(engine, detailed)
     if result := next((e["budget"] for e in report["engines"] if e["budget"]), None):
         yield from ("", budget(result))
+    if rows := next((e["tasks"] for e in report["engines"] if e.get("tasks")), None):
+        yield from ("", "On the labels, with 8 bits simulated:", *(f"  {task(r)}" for r in rows))
     if report.get("left_out"):
         yield from ("", "In TensorFlow:")
         for group in report["left_out"]:

@@ -1,22 +1,22 @@
-"""Measure a converted model against its original ops: how far off it is, and how much faster."""
+"""Measure a converted model against its original: which nodes answer, and how much faster."""
 
 from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
-from tftrt_ext import progress, runtime
+from tftrt_ext import runtime
 from tftrt_ext.core.graph import TensorSpec
 from tftrt_ext.data.batches import Batch
 from tftrt_ext.errors import InputError
-from tftrt_ext.measure.metrics import by_tensor
-from tftrt_ext.measure.scoring import Candidate, score
-from tftrt_ext.measure.staged import run_signature
+from tftrt_ext.measure.runs import original_ops
+from tftrt_ext.measure.scoring import Candidate, milliseconds
+from tftrt_ext.measure.staged import Hook, run_signature
 from tftrt_ext.savedmodel import locate, signatures
 from tftrt_ext.savedmodel.source import check_ops
 from tftrt_ext.tools.rebuilding import require_bundles
@@ -39,14 +39,14 @@ class Converted:
         self._folder, self._graph = folder, _meta_graph(folder, tags)
         self.tags = list(self._graph.meta_info_def.tags)
         self.keys = {name: key for stored in bundles for name, key in stored.keys.items()}
+        self.segments = [segment for stored in bundles for segment in stored.segments]
         # A node that calibrates live may switch to 8 bits between two requests.
         self.tolerance = max(
             max(
                 TOLERANCES["INT8" if segment.live_requests else segment.precision],
                 TOLERANCES["FP16" if segment.options.tf32 else "FP32"],  # Both have 10 bits.
             )
-            for stored in bundles
-            for segment in stored.segments
+            for segment in self.segments
         )
 
     def inputs(self, keys: Sequence[str] | None) -> dict[str, dict[str, TensorSpec]]:
@@ -56,9 +56,13 @@ class Converted:
     def check_original(self, folder: Path, keys: Sequence[str]) -> None:
         graph = _meta_graph(folder, self.tags)
         for key in signatures.choose(graph, keys, folder):
+            outputs = [set(g.signature_def[key].outputs) for g in (graph, self._graph)]
+            other = "gives other outputs" if outputs[0] != outputs[1] else None
             if signatures.inputs(graph, key) != signatures.inputs(self._graph, key):
+                other = "takes other inputs"
+            if other:
                 raise InputError(
-                    f"{folder} takes other inputs than {self._folder}. "
+                    f"{folder} {other} than {self._folder}. "
                     "Give the model that it was converted from."
                 )
 
@@ -66,12 +70,11 @@ class Converted:
         return tf.saved_model.load(str(self._folder), self.tags)
 
     def candidate(
-        self, model: Any, engines: Collection[str], order: list[str] | None = None
+        self, model: Any, engines: Collection[str], watchers: Mapping[str, Hook] | None = None
     ) -> Candidate:
-        """With only these nodes on their engines. `order` gets the others as they are called."""
-        log = [] if order is None else order
+        """With only these nodes on their engines. The others' `watchers` see their inputs."""
         hooks = {
-            node_key: lambda _, name=name: log.append(name)
+            node_key: (watchers or {}).get(name, original_ops)
             for name, node_key in self.keys.items()
             if name not in engines
         }
@@ -103,75 +106,6 @@ class Converted:
         return ", ".join(sorted(used)) or "no backend"
 
 
-def accuracy(
-    converted: Converted, batches: Iterable[tuple[str, Batch]], tolerance: float | None = None
-) -> dict[str, Any]:
-    """The worst error of each output. Both sides are loaded apart, so that their state is too."""
-    limit = converted.tolerance if tolerance is None else tolerance
-    order: list[str] = []
-    candidate = converted.candidate(converted.load(), converted.keys)
-    reference = converted.candidate(converted.load(), (), order)
-    worst: dict[tuple[str, str], dict[str, Any]] = {}
-    failing: tuple[str, Batch, list[str]] | None = None
-    requests = 0
-    with (
-        converted.watching() as problems,
-        _true_float32(),
-        progress.bar(batches, "Verifying") as pending,
-    ):
-        for key, batch in pending:
-            requests += 1
-            order.clear()
-            for name, found in score(candidate, reference, key, batch, by_tensor).errors.items():
-                row = {"signature": key, "output": name, "metric": found.metric}
-                kept, error = worst.setdefault((key, name), row), float(found.values.max(initial=0))
-                figures = {"error": error, "largest_difference": found.largest_difference}
-                kept |= {what: max(kept.get(what, 0.0), value) for what, value in figures.items()}
-                if error > limit and failing is None:
-                    failing = key, batch, list(dict.fromkeys(order))
-    first = _first_to_diverge(converted, *failing, limit) if failing else None
-    if failing:
-        problems.append(
-            f"the first node that diverges is {first}"
-            if first
-            else "the error did not recur: is the model random?"
-        )
-    return {
-        "passed": not problems,
-        "backend": converted.backend(),
-        "requests": requests,
-        "tolerance": limit,
-        "outputs": [worst[key] for key in sorted(worst)],
-        "first_diverging_node": first,
-        "problems": problems,
-    }
-
-
-def _first_to_diverge(
-    converted: Converted, key: str, batch: Batch, order: Sequence[str], limit: float
-) -> str | None:
-    """Engines are switched on in running order, until an output's error passes the limit."""
-    model = converted.load()
-    with _true_float32():
-        expected = converted.candidate(model, ())(key, batch)
-        for count, name in enumerate(order, 1):
-            errors = by_tensor(expected, converted.candidate(model, order[:count])(key, batch))
-            if any((found.values > limit).any() for found in errors.values()):
-                return name
-    return None
-
-
-@contextlib.contextmanager
-def _true_float32() -> Iterator[None]:
-    """By default TensorFlow's GPU kernels round FP32 products to 10 bits."""
-    enabled = tf.config.experimental.tensor_float_32_execution_enabled()
-    tf.config.experimental.enable_tensor_float_32_execution(False)
-    try:
-        yield
-    finally:
-        tf.config.experimental.enable_tensor_float_32_execution(enabled)
-
-
 def speed(
     converted: Converted, original: Path, batches: Iterable[tuple[str, Batch]]
 ) -> dict[str, Any]:
@@ -191,13 +125,13 @@ def speed(
     rows = []
     for key, batch in sorted(by_shapes.values(), key=lambda request: _size(request[1])):
         with converted.watching() as problems:
-            timed = score(after, before, key, batch, timed=True)
+            after_ms, before_ms = milliseconds([after, before], key, batch)
         rows.append(
             {
                 "signature": key,
                 "shapes": {name: array.shape for name, array in batch.items()},
-                "before_ms": timed.reference_ms,
-                "after_ms": timed.ms,
+                "before_ms": before_ms,
+                "after_ms": after_ms,
                 "problem": "; ".join(problems) or None,
             }
         )

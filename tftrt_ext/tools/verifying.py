@@ -1,0 +1,261 @@
+"""How far a converted model's answers are from the original's, and whether that passes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tftrt_ext import progress
+from tftrt_ext.data.batches import Batch
+from tftrt_ext.errors import InputError
+from tftrt_ext.measure import choice, metrics
+from tftrt_ext.measure.estimates import Estimate, Tally
+from tftrt_ext.measure.metrics import Outputs
+from tftrt_ext.measure.scoring import Candidate
+from tftrt_ext.measure.staged import run_signature
+from tftrt_ext.measure.tasks import Tasks
+from tftrt_ext.tools.checks import TOLERANCES, Converted
+from tftrt_ext.tools.drift import Drift
+from tftrt_ext.tools.rebuilding import stored_bundles
+
+_SHARES = {1e-6: 0.001, 1e-4: 0.01, 1e-3: 0.02, 1e-2: 0.05}
+"""The share of labels, ids or boxes that may change, by the tolerance for a cosine distance."""
+_UNORDERED = (metrics.RECALL, metrics.BOXES, choice.NONE)
+Output = tuple[str, str]
+"""A signature's key, and an output's name."""
+
+
+@dataclass(frozen=True)
+class Criteria:
+    """What passes. Whatever is left open comes from the model's budget, or from its precision."""
+
+    tolerance: float | None = None
+    metrics: Mapping[str, str] | None = None
+    quantile: float | None = None
+    max_error: float | None = None
+    """A budget. It is the limit unless there is a `tolerance`."""
+
+    def __post_init__(self) -> None:
+        choice.check_quantile(self.quantile, self.metrics)
+
+    def completed(self, converted: Converted) -> Criteria:
+        """`metrics` stays None where outputs are compared as whole tensors."""
+        asked = choice.by_output(self.metrics)
+        budget = next((s.records.budget for s in converted.segments if s.records.budget), None)
+        if budget and budget.metric != metrics.USERS and self.max_error is None:
+            seen = budget.evidence
+            named, quantile = (dict(seen.metrics), seen.quantile) if seen else ({}, None)
+            if not asked or asked == named:
+                return Criteria(self.tolerance, named, self.quantile or quantile, budget.max_error)
+        by_example = asked or self.quantile or self.max_error is not None
+        return dataclasses.replace(self, metrics=asked if by_example else None)
+
+    @property
+    def limit(self) -> float | None:
+        return self.max_error if self.tolerance is None else self.tolerance
+
+
+def accuracy(
+    converted: Converted,
+    batches: Iterable[tuple[str, Batch]],
+    criteria: Criteria | None = None,
+    *,
+    original: Path | None = None,
+    drift: bool = False,
+    held_out: bool | None = None,
+) -> dict[str, Any]:
+    """Against `original`, or else the stored ops. Each side is loaded apart, for its state."""
+    criteria = criteria or Criteria()
+    check = _Check(converted, criteria.completed(converted), original, drift)
+    with (
+        converted.watching() as problems,
+        _true_float32(),
+        progress.bar(batches, "Verifying") as pending,
+    ):
+        for key, batch in pending:
+            check.add(key, batch)
+    # A budget may name the outputs of signatures that this data is not for.
+    estimates = check.tally.estimates(partly=not criteria.metrics)
+    if not estimates and check.criteria.metrics:
+        raise InputError("error_metric leaves out every output, so nothing is checked.")
+    changes = check.changes()
+    failed = [at for at, found in estimates.items() if found.error > check.limit(found)]
+    first = check.first_to_diverge(failed[0], estimates[failed[0]]) if failed else None
+    if first:
+        problems.append(f"the first node that diverges is {first}")
+    elif failed and not changes:
+        problems.append("the error did not recur: is the model random?")
+    doubts = list(check.doubts(estimates.values()))
+    if held_out is False:
+        doubts.append("calibration may have seen these requests, so run verify on others")
+    unused = [f"the labels {name!r} fit no one output" for name in sorted(check.tasks.unused)]
+    return {
+        "passed": not (problems or changes),
+        "conclusive": not doubts,
+        "backend": converted.backend(),
+        "requests": check.requests,
+        "tolerance": converted.tolerance if check.criteria.limit is None else check.criteria.limit,
+        "reference": "the source model" if original else "the stored ops",
+        "held_out": held_out,
+        "outputs": [check.row(at, found) for at, found in estimates.items()],
+        "tasks": [dataclasses.asdict(r) for r in check.tasks.results(held_out=bool(held_out))],
+        "drift": sorted(
+            (row for watcher in check.drifts.values() for row in watcher.rows()),
+            key=lambda row: -row["times"],
+        ),
+        "first_diverging_node": first,
+        "problems": problems + changes,
+        "warnings": doubts + unused,
+    }
+
+
+class _Check:
+    def __init__(
+        self, converted: Converted, criteria: Criteria, original: Path | None, drift: bool
+    ) -> None:
+        self._converted, self.criteria, self._original = converted, criteria, original
+        self._is_exact = is_exact = converted.tolerance <= TOLERANCES["FP32"]
+        self.tally = Tally(
+            criteria.metrics, criteria.quantile, whole=criteria.metrics is None, ordered=is_exact
+        )
+        self.tasks, self.requests = Tasks(), 0
+        self.drifts = {s.name: Drift(s) for s in converted.segments if drift and s.records.ranges}
+        strict = {at: name for at, name in (criteria.metrics or {}).items() if name in _UNORDERED}
+        self._stored_ops = Tally(strict, whole=True, ordered=is_exact)
+        self._order: list[str] = []
+        self._lock = threading.Lock()
+        self._worst: dict[Output, tuple[float, Batch, list[str]]] = {}
+        self._worst_example: dict[Output, float] = {}
+        self._has_classes: dict[Output, bool] = {}
+        self._labels: dict[Output, np.ndarray] = {}
+
+        watchers = {name: functools.partial(self._watch, name) for name in converted.keys}
+        self._engines = converted.candidate(converted.load(), converted.keys)
+        self._stored = converted.candidate(converted.load(), (), watchers)
+        self._source = _unconverted(original, converted.tags) if original else None
+
+    def _watch(self, name: str, inputs: list[np.ndarray]) -> None:
+        with self._lock:
+            self._order.append(name)
+            if name in self.drifts:
+                self.drifts[name](inputs)
+
+    def add(self, key: str, batch: Batch) -> None:
+        self.requests += 1
+        self._order.clear()
+        expected = stored = self._stored(key, batch)
+        if self._original and self._source:
+            if key not in self.tally.measures:
+                self._converted.check_original(self._original, [key])
+            expected = self._source(key, batch)
+            self._stored_ops.add(key, expected, stored)
+        actual = self._engines(key, batch)
+        self.tasks.add(key, batch, expected, actual)
+        for name, found in self.tally.add(key, expected, actual).items():
+            at, error = (key, name), float(found.values.max(initial=0))
+            if at not in self._worst or error > self._worst[at][0]:
+                self._worst[at] = error, batch, list(dict.fromkeys(self._order))
+            if found.metric == metrics.COSINE:
+                error = float(metrics.each(expected[name], actual[name]).values.max(initial=0))
+            if found.metric not in (metrics.TOP1, metrics.DIFFERS):
+                self._worst_example[at] = max(error, self._worst_example.get(at, 0.0))
+            if found.metric in (metrics.COSINE, metrics.KL):
+                self._count_labels(at, expected, actual)
+
+    def _count_labels(self, at: Output, expected: Outputs, actual: Outputs) -> None:
+        a, b = expected[at[1]], actual[at[1]]
+        if a.size and self._has_classes.setdefault(at, choice.looks_like_scores(at[1], a)):
+            changed = np.minimum(metrics.top1(a, b).values, 1)
+            self._labels[at] = self._labels.get(at, 0) + np.array([changed.sum(), changed.size])
+
+    def limit(self, found: Estimate) -> float:
+        if self.criteria.limit is not None:
+            return self.criteria.limit
+        is_share = found.metric in (metrics.TOP1, metrics.RECALL, metrics.BOXES)
+        return _SHARES[self._converted.tolerance] if is_share else self._converted.tolerance
+
+    def row(self, at: Output, found: Estimate) -> dict[str, Any]:
+        changed, count = self._labels.get(at, (found.error, float(found.metric == metrics.TOP1)))
+        return {
+            "signature": at[0],
+            "output": at[1],
+            "metric": found.metric,
+            "error": found.error,
+            "limit": self.limit(found),
+            "quantile": found.quantile,
+            "examples": found.examples,
+            "worst_example": self._worst_example.get(at),
+            "label_agreement": max(1 - float(changed / count), 0.0) if count else None,
+            "largest_difference": found.largest_difference,
+        }
+
+    def changes(self) -> list[str]:
+        """Where the stored ops are not the source's. The error of 8 bits would hide that."""
+        exact = min(self._converted.tolerance, TOLERANCES["FP16"])
+
+        def limit(found: Estimate) -> float:
+            # Where two scores tie, the order of a sum may decide a label or an id.
+            is_strict = self._is_exact or found.metric == metrics.COSINE
+            return max(exact if is_strict else _SHARES[exact], self.criteria.tolerance or 0)
+
+        return [
+            f"{key}/{name} differs from the source model's even with no engine: "
+            f"{found.metric} {found.error:.3g}"
+            for (key, name), found in self._stored_ops.estimates(partly=True).items()
+            if found.error > limit(found)
+        ]
+
+    def doubts(self, estimates: Iterable[Estimate]) -> Iterator[str]:
+        """One request shows a fault in FP32 or FP16, but 8 bits err by the example."""
+        if self.criteria.metrics is not None or self._converted.tolerance >= TOLERANCES["INT8"]:
+            counts = [(found.examples, found.needed(self.limit(found))) for found in estimates]
+            for examples, needed in sorted(c for c in counts if c[0] < c[1])[:1]:
+                yield (
+                    f"{examples} example(s) are too few to say how new data will fare: "
+                    f"that takes {needed}"
+                )
+
+    def first_to_diverge(self, at: Output, found: Estimate) -> str | None:
+        """Engines are switched on in running order, until the worst request passes the limit."""
+        (key, name), (_, batch, order) = at, self._worst[at]
+        model = self._converted.load()
+
+        def answer(engines: Sequence[str]) -> Outputs:
+            return self._converted.candidate(model, engines)(key, batch)
+
+        with _true_float32():
+            expected = answer(())
+            for count, node in enumerate(order, 1):
+                errors = self.tally.measures[key](expected, answer(order[:count]))
+                if (errors[name].values > self.limit(found)).any():
+                    return node
+        return None
+
+
+def _unconverted(folder: Path, tags: Sequence[str]) -> Candidate:
+    """A source that was itself converted answers from its original ops."""
+    if any(stored.segments for stored in stored_bundles(folder)):
+        earlier = Converted(folder, tags)
+        return earlier.candidate(earlier.load(), ())
+    model = tf.saved_model.load(str(folder), tags)
+    return lambda key, batch: run_signature(model.signatures[key], batch, {})
+
+
+@contextlib.contextmanager
+def _true_float32() -> Iterator[None]:
+    """By default TensorFlow's GPU kernels round FP32 products to 10 bits."""
+    enabled = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(enabled)
