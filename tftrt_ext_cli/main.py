@@ -20,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Model = Annotated[Path, Argument(metavar="MODEL", help="A SavedModel's folder.")]
+ModelArgument = Annotated[Path, Argument(metavar="MODEL", help="A SavedModel's folder.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Html = Annotated[Path | None, Option(help="Also write the report to this file, as a web page.")]
 Tags = Annotated[
@@ -41,17 +41,17 @@ Imports = Annotated[
         "May repeat.",
     ),
 ]
-Signatures = Annotated[
+SignaturesFlag = Annotated[
     list[str] | None, Option("--signature", metavar="KEY", help="Only this one. May repeat.")
 ]
-Data = Annotated[
+DataFlag = Annotated[
     Path | None,
     Option(
         help="A .npy or .npz file, a folder of those or of images, TF Serving's "
         "warm-up file, or REST request bodies as JSON or JSON Lines."
     ),
 ]
-Shapes = Annotated[
+ShapesFlag = Annotated[
     list[str] | None,
     Option(
         "--shape",
@@ -87,7 +87,7 @@ Original = Annotated[
     Path | None,
     Option(metavar="SRC", help="The source model. [default: the ops that MODEL stores]"),
 ]
-Backend = Annotated[
+BackendFlag = Annotated[
     str | None,
     Option(help="Build plans with tensorrt-native, tensorrt, tensorrt-rtx or onnxruntime."),
 ]
@@ -105,13 +105,13 @@ def convert(
     precision: Annotated[
         str, Option(help="fp32, fp16, bf16, int8, fp8, or auto for the fastest.")
     ] = "fp16",
-    data: Data = None,
-    shape: Shapes = None,
+    data: DataFlag = None,
+    shape: ShapesFlag = None,
     batch_size: BatchSize = 32,
     image_scale: ImageScale = None,
     image_size: ImageSize = None,
     tag: Tags = None,
-    signature: Signatures = None,
+    signature: SignaturesFlag = None,
     strategy: Annotated[
         str,
         Option(help="Auto, Range, Optimal, Range+Optimal, ImplicitBatchModeCompatible or Traffic."),
@@ -156,7 +156,7 @@ def convert(
             help="Keep only the engines that beat their ops. [default: with a GPU and --data]",
         ),
     ] = False,
-    backend: Backend = None,
+    backend: BackendFlag = None,
     optimization_level: Annotated[int, Option(help=_LEVEL)] = 3,
     workspace_bytes: Annotated[int, Option(help="The builder's scratch limit; 0 for none.")] = 0,
     timing_cache: TimingCache = None,
@@ -195,9 +195,9 @@ def convert(
 
 @app.command()
 def inspect(
-    model: Model,
+    model: ModelArgument,
     tag: Tags = None,
-    signature: Signatures = None,
+    signature: SignaturesFlag = None,
     html: Html = None,
     server_gpu: Annotated[
         str | None,
@@ -223,15 +223,15 @@ def inspect(
 
 @app.command()
 def verify(
-    model: Model,
+    model: ModelArgument,
     original: Original = None,
-    data: Data = None,
-    shape: Shapes = None,
+    data: DataFlag = None,
+    shape: ShapesFlag = None,
     batch_size: BatchSize = 32,
     image_scale: ImageScale = None,
     image_size: ImageSize = None,
     tag: Tags = None,
-    signature: Signatures = None,
+    signature: SignaturesFlag = None,
     tolerance: Tolerance = None,
     error_metric: Metrics = None,
     error_quantile: Quantile = None,
@@ -252,15 +252,15 @@ def verify(
 
 @app.command()
 def bench(
-    model: Model,
+    model: ModelArgument,
     original: Original = None,
-    data: Data = None,
-    shape: Shapes = None,
+    data: DataFlag = None,
+    shape: ShapesFlag = None,
     batch_size: BatchSize = 32,
     image_scale: ImageScale = None,
     image_size: ImageSize = None,
     tag: Tags = None,
-    signature: Signatures = None,
+    signature: SignaturesFlag = None,
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
@@ -278,8 +278,8 @@ def bench(
 
 @app.command()
 def rebuild(
-    model: Model,
-    backend: Backend = None,
+    model: ModelArgument,
+    backend: BackendFlag = None,
     optimization_level: Annotated[int | None, Option(min=0, max=5, help=_LEVEL)] = None,
     timing_cache: TimingCache = None,
     as_json: Json = False,
@@ -295,7 +295,7 @@ def rebuild(
 
 @app.command()
 def export(
-    model: Model,
+    model: ModelArgument,
     destination: Annotated[
         Path, Argument(metavar="OUT", help="The file, or Triton's model repository.")
     ],
@@ -304,7 +304,7 @@ def export(
         str | None, Option(metavar="KEY", help="[default: serving_default, or the only one]")
     ] = None,
     tag: Tags = None,
-    backend: Backend = None,
+    backend: BackendFlag = None,
     name: Annotated[
         str | None, Option(help="The model's name in Triton. [default: its folder's]")
     ] = None,

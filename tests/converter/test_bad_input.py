@@ -14,7 +14,7 @@ from tests.support import convert, converter_for
 from tftrt_ext import TrtGraphConverterV2
 from tftrt_ext.errors import InputError, StateError, TftrtWarning
 from tftrt_ext.export import writing
-from tftrt_ext.savedmodel import library, locate
+from tftrt_ext.savedmodel import function_library, locate
 
 X = nets.normal(2, 8)
 
@@ -90,7 +90,7 @@ def test_an_asset_outside_the_folder_is_refused(copy, name):
 @pytest.mark.parametrize(
     ("depth", "calls", "message"),
     [
-        (library.MAX_DEPTH + 1, 1, "100 calls deep"),
+        (function_library.MAX_DEPTH + 1, 1, "100 calls deep"),
         (5000, 1, "100 calls deep"),
         (40, 2, "2,000,000"),
     ],

@@ -15,7 +15,7 @@ import pytest
 from tests.runtime import support
 from tests.runtime.support import WEIGHTS, batches, dense, dense_answer, relative_error, rows
 from tftrt_ext import bundle, runtime
-from tftrt_ext.core.conditions import Check, Conditions, Step
+from tftrt_ext.core.conditions import Check, Conditions, Operation
 from tftrt_ext.core.profiles import Profile
 from tftrt_ext.core.records import Records, Timing
 from tftrt_ext.core.segments import EngineOptions, Form, Plan
@@ -142,8 +142,8 @@ def test_both_readers_refuse_damage_and_name_the_file(tmp_path, damage, message)
         {"optimization_level": 6},
         {"conditions": Conditions().with_equal((0, 0), (1, 0))},
         {"conditions": Conditions().with_equal((0, 0), (0, 2))},
-        {"conditions": Conditions((Step("add", 0, 0),))},
-        {"conditions": Conditions((Step("constant", 1),), (Check(0, "==", 1, ""),))},
+        {"conditions": Conditions((Operation("add", 0, 0),))},
+        {"conditions": Conditions((Operation("constant", 1),), (Check(0, "==", 1, ""),))},
     ],
 )
 def test_an_inconsistent_segment_is_refused(tmp_path, fields):

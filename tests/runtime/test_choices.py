@@ -8,7 +8,7 @@ import pytest
 from tests.runtime import support
 from tests.runtime.support import batches, counts, dense, dense_answer, relative_error, rows
 from tftrt_ext import bundle, runtime
-from tftrt_ext.core.conditions import OPS, RELATIONS, Check, Conditions, Step
+from tftrt_ext.core.conditions import OPS, RELATIONS, Check, Conditions, Operation
 from tftrt_ext.core.profiles import Profile
 from tftrt_ext.core.segments import Form
 from tftrt_ext.errors import InputError
@@ -27,7 +27,7 @@ def use(backend, monkeypatch):
 @pytest.mark.parametrize("op", OPS[2:])
 @pytest.mark.parametrize("relation", RELATIONS)
 def test_cpp_and_python_agree_on_conditions(start, op, relation):
-    steps = (*(Step("input", 0, i) for i in range(3)), Step(op, 0, 1))
+    steps = (*(Operation("input", 0, i) for i in range(3)), Operation(op, 0, 1))
     conditions = Conditions(steps, (Check(3, relation, 2, "a test"),))
     graph = support.model("(int64[3] s) => (int64[3] y) { y = Neg(s) }")
     anything = Profile(((-(2**63),) * 3,), ((0,) * 3,), ((2**63 - 1,) * 3,))

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tests.runtime import support
 from tftrt_ext import bundle
-from tftrt_ext.core.conditions import Check, Conditions, Step
+from tftrt_ext.core.conditions import Check, Conditions, Operation
 from tftrt_ext.core.profiles import Profile
 from tftrt_ext.core.segments import Plan
 
@@ -41,7 +41,7 @@ def test_the_core_passes_under_sanitizers(tmp_path, sanitizers):
     profiles = (Profile(((1,),), ((8,),), ((8,),)),)
     plans = (Plan(0, "toy 1.0.0 cpu", struct.pack("<qq", 1, 8)),)
     kinds = {"profiles": profiles, "plans": plans}, {"profiles": profiles}, {}, {"batch_only": True}
-    steps = Step("input", 0, 0), Step("constant", 15), Step("min", 0, 1)
+    steps = Operation("input", 0, 0), Operation("constant", 15), Operation("min", 0, 1)
     conditions = Conditions(steps, (Check(0, "==", 2, "no more than 15"),))
     exact = Profile.exact(((16,),))
     kinds += ({"profiles": (exact,), "pads_batch": True, "conditions": conditions},)

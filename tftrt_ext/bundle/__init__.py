@@ -1,7 +1,7 @@
 """The versioned file that holds a model's segments. docs/format.md gives its layout."""
 
-from tftrt_ext.bundle.layout import VERSION
 from tftrt_ext.bundle.reader import Bundle, read
+from tftrt_ext.bundle.schema import VERSION
 from tftrt_ext.bundle.writer import write
 
 __all__ = ["VERSION", "Bundle", "read", "write"]

@@ -18,8 +18,8 @@ import numpy as np
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from tftrt_ext.bundle import layout, weights
-from tftrt_ext.core.conditions import OPS, RELATIONS, Check, Conditions, Step
+from tftrt_ext.bundle import schema, weights
+from tftrt_ext.core.conditions import OPS, RELATIONS, Check, Conditions, Operation
 from tftrt_ext.core.profiles import Profile, Shapes
 from tftrt_ext.core.records import Records, parse
 from tftrt_ext.core.segments import Binding, EngineOptions, Form, Plan, Segment
@@ -68,24 +68,24 @@ def _require(condition: bool, problem: str) -> None:
 
 class _Parser:
     def __init__(self, path: Path, data: memoryview, check_blobs: bool) -> None:
-        _require(len(data) >= layout.HEADER.size, "it is shorter than its header")
-        magic, version, offset, size, digest = layout.HEADER.unpack_from(data)
-        _require(magic == layout.MAGIC and version > 0, "it does not start as a bundle does")
-        if version > layout.VERSION:
+        _require(len(data) >= schema.HEADER.size, "it is shorter than its header")
+        magic, version, offset, size, digest = schema.HEADER.unpack_from(data)
+        _require(magic == schema.MAGIC and version > 0, "it does not start as a bundle does")
+        if version > schema.VERSION:
             raise InputError(
                 f"the bundle {path} has format version {version}, and this tftrt_ext reads up to "
-                f"version {layout.VERSION}. Upgrade tftrt_ext."
+                f"version {schema.VERSION}. Upgrade tftrt_ext."
             )
         _require(offset + size == len(data), "its length is not the one in its header")
-        _require(size <= layout.MAX_INDEX_BYTES, "its index is over the size limit")
+        _require(size <= schema.MAX_INDEX_BYTES, "its index is over the size limit")
         _require(hashlib.sha256(data[offset:]).digest() == digest, "its index fails its checksum")
         self.digest: str = digest.hex()
         self._path, self._data, self._at, self._version = path, data, offset, version
 
         self._blobs: list[memoryview | None] = []
-        start = layout.HEADER.size
+        start = schema.HEADER.size
         for length, crc, _ in self._list(lambda: (self._int(), self._int(), self._bytes())):
-            end = layout.aligned(start + length)
+            end = schema.aligned(start + length)
             _require(length >= 0 and end <= offset, "a blob lies outside the file")
             blob = data[start : start + length]
             _require(not any(data[start + length : end]), "its padding is not zero")
@@ -99,13 +99,13 @@ class _Parser:
         return segments
 
     def _int(self) -> int:
-        (value,) = layout.INTEGER.unpack_from(self._data, self._at)
-        self._at += layout.INTEGER.size
+        (value,) = schema.INTEGER.unpack_from(self._data, self._at)
+        self._at += schema.INTEGER.size
         return value
 
     def _count(self) -> int:
         count = self._int()
-        limit = min(layout.MAX_COUNT, len(self._data) - self._at)
+        limit = min(schema.MAX_COUNT, len(self._data) - self._at)
         _require(0 <= count <= limit, "a count is out of range")
         return count
 
@@ -133,7 +133,7 @@ class _Parser:
 
     def _segment(self) -> Segment:
         name, precision, needs_int64, live = self._str(), self._str(), self._int(), self._int()
-        stored = layout.OPTIONS[: layout.OPTION_COUNTS[self._version]]
+        stored = schema.OPTIONS[: schema.OPTION_COUNTS[self._version]]
         options: dict[str, Any] = {key: kind(self._int()) for key, kind in stored}
         return Segment(
             name=name,
@@ -163,7 +163,7 @@ class _Parser:
 
     def _conditions(self) -> Conditions:
         return Conditions(
-            self._list(lambda: Step(self._one_of(OPS), self._int(), self._int())),
+            self._list(lambda: Operation(self._one_of(OPS), self._int(), self._int())),
             self._list(
                 lambda: Check(self._int(), self._one_of(RELATIONS), self._int(), self._str())
             ),

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import onnx_ir as ir
 
-from tftrt_ext.bundle import layout, reader, weights
+from tftrt_ext.bundle import reader, schema, weights
 from tftrt_ext.core.conditions import OPS, RELATIONS
 from tftrt_ext.core.segments import Binding, Form, Segment
 from tftrt_ext.errors import InputError
@@ -38,17 +38,17 @@ def write(path: str | os.PathLike[str], segments: Sequence[Segment]) -> reader.B
 
 
 def _write(file: BinaryIO, segments: Sequence[Segment]) -> None:
-    file.write(bytes(layout.HEADER.size))
+    file.write(bytes(schema.HEADER.size))
     blobs = _Blobs(file)
     records = [_segment(segment, blobs) for segment in segments]
     index = b"".join(_encode((blobs.records, records)))
-    if len(index) > layout.MAX_INDEX_BYTES:
+    if len(index) > schema.MAX_INDEX_BYTES:
         raise InputError("the model has too many tensors for one bundle; convert fewer signatures")
     offset = file.tell()
     file.write(index)
     file.seek(0)
     digest = hashlib.sha256(index).digest()
-    file.write(layout.HEADER.pack(layout.MAGIC, layout.VERSION, offset, len(index), digest))
+    file.write(schema.HEADER.pack(schema.MAGIC, schema.VERSION, offset, len(index), digest))
 
 
 class _Blobs:
@@ -80,7 +80,7 @@ class _Blobs:
             for chunk in _chunks(array):
                 crc = zlib.crc32(chunk, crc)
                 self._file.write(chunk)
-            self._file.write(bytes(layout.aligned(array.nbytes) - array.nbytes))
+            self._file.write(bytes(schema.aligned(array.nbytes) - array.nbytes))
             self._by_content[digest] = len(self.records)
             self.records.append((array.nbytes, crc, digest))
         return self._by_content[digest]
@@ -103,16 +103,16 @@ def _encode(item: Any) -> Iterator[bytes]:
     if isinstance(item, str):
         item = item.encode()
     if isinstance(item, list | bytes):
-        if len(item) > layout.MAX_COUNT:
-            raise InputError(f"a bundle holds lists of at most {layout.MAX_COUNT} items")
-        yield layout.INTEGER.pack(len(item))
+        if len(item) > schema.MAX_COUNT:
+            raise InputError(f"a bundle holds lists of at most {schema.MAX_COUNT} items")
+        yield schema.INTEGER.pack(len(item))
     if isinstance(item, bytes):
         yield item
     elif isinstance(item, list | tuple):
         for part in item:
             yield from _encode(part)
     else:
-        yield layout.INTEGER.pack(int(item))
+        yield schema.INTEGER.pack(int(item))
 
 
 def _segment(segment: Segment, blobs: _Blobs) -> tuple[Any, ...]:
@@ -121,7 +121,7 @@ def _segment(segment: Segment, blobs: _Blobs) -> tuple[Any, ...]:
         segment.precision,
         segment.needs_int64,
         segment.live_requests,
-        tuple(getattr(segment.options, name) for name, _ in layout.OPTIONS),
+        tuple(getattr(segment.options, name) for name, _ in schema.OPTIONS),
         [_binding(binding) for binding in segment.inputs],
         [_binding(binding) for binding in segment.outputs],
         [(OPS.index(op), a, b) for op, a, b in segment.conditions.steps],

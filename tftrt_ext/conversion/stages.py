@@ -19,7 +19,7 @@ from tftrt_ext.data.sources import Data
 from tftrt_ext.errors import InputError, StateError, TftrtWarning, warn
 from tftrt_ext.export import engines, writing
 from tftrt_ext.measure import plan_check, samples
-from tftrt_ext.measure.bounds import Bound, bounds
+from tftrt_ext.measure.dimensions import Bound, bounds
 from tftrt_ext.measure.judge import Judge
 from tftrt_ext.measure.requests import Requests, SeenShapes
 from tftrt_ext.measure.staged import Staged
@@ -27,7 +27,7 @@ from tftrt_ext.partition import planning
 from tftrt_ext.savedmodel import output
 from tftrt_ext.savedmodel.source import Source
 from tftrt_ext.tools.checks import TOLERANCES
-from tftrt_ext.tuning import padding, race, room, sizes, strategies
+from tftrt_ext.tuning import dimension_names, padding, race, room, strategies
 
 
 @dataclass(kw_only=True, eq=False)
@@ -221,7 +221,9 @@ class Conversion:
 
             eight_bits = self.settings.quantizes and not self.is_auto
             segments = [
-                sizes.with_equal_sizes(plan, s, seen.get(s.name, {}), eight_bits=eight_bits)
+                dimension_names.with_equal_sizes(
+                    plan, s, seen.get(s.name, {}), eight_bits=eight_bits
+                )
                 for s in plan.segments
             ]
             segments = [profiled(segment, self.headroom) for segment in segments]

@@ -30,7 +30,7 @@ OPS = ("constant", "input", *_ARITHMETIC)
 LARGEST = 2**63 - 1
 
 
-class Step(NamedTuple):
+class Operation(NamedTuple):
     """The constant `a`; or entry `b` of the shape of input `a`; or an op on two earlier steps."""
 
     op: str
@@ -56,14 +56,14 @@ def relates(left: int, relation: Relation, right: int) -> bool:
 
 @dataclass(frozen=True)
 class Conditions:
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Operation, ...] = ()
     checks: tuple[Check, ...] = ()
 
     def with_equal(self, first: tuple[int, int], second: tuple[int, int]) -> Conditions:
         """Two dimensions must be equal too. Each is an input's index and an axis."""
         origin = "axis {1} of input {0} must equal axis {3} of input {2}".format(*first, *second)
         check = Check(len(self.steps), "==", len(self.steps) + 1, origin)
-        steps = Step("input", *first), Step("input", *second)
+        steps = Operation("input", *first), Operation("input", *second)
         return Conditions((*self.steps, *steps), (*self.checks, check))
 
     def hold(self, shapes: Shapes) -> bool:
@@ -76,7 +76,7 @@ class Conditions:
         return all(a is not None and b is not None and relates(a, how, b) for a, how, b in sides)
 
 
-def _result(step: Step, shapes: Shapes, earlier: list[int | None]) -> int | None:
+def _result(step: Operation, shapes: Shapes, earlier: list[int | None]) -> int | None:
     if step.op == "constant":
         return step.a
     if step.op == "input":

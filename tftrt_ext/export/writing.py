@@ -16,7 +16,7 @@ from tftrt_ext.partition.planning import FunctionPlan, ModelPlan
 from tftrt_ext.savedmodel import control_flow, op_names, outline, output
 from tftrt_ext.savedmodel.entry import BundleAsset
 from tftrt_ext.savedmodel.flat import Flat, Names
-from tftrt_ext.savedmodel.library import Library
+from tftrt_ext.savedmodel.function_library import Library
 from tftrt_ext.savedmodel.source import Source
 from tftrt_ext.savedmodel.splice import Splicer
 from tftrt_ext.savedmodel.tf_internals import MetaGraphDef, SavedModel

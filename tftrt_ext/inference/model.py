@@ -17,13 +17,13 @@ import tensorflow as tf
 from tftrt_ext.core.graph import TensorSpec
 from tftrt_ext.errors import InputError, StateError
 from tftrt_ext.inference.inputs import Input
-from tftrt_ext.inference.routes import Direct, Outputs, ThroughTensorFlow
+from tftrt_ext.inference.routes import Direct, Results, ThroughTensorFlow
 from tftrt_ext.runtime.program import Place
 from tftrt_ext.savedmodel import locate, op_names, signatures, source
 from tftrt_ext.savedmodel.tf_internals import MetaGraphDef
 from tftrt_ext.savedmodel.wiring import wiring_of
 
-Route = Callable[[list[Any]], Outputs]
+Route = Callable[[list[Any]], Results]
 
 
 def load(
@@ -67,7 +67,7 @@ def _direct_routes(
             yield key, Direct(wiring, paths, place, as_tensors=as_tensors)
 
 
-def _call_by_name(loaded: Any, key: str, names: list[str], inputs: list[tf.Tensor]) -> Outputs:
+def _call_by_name(loaded: Any, key: str, names: list[str], inputs: list[tf.Tensor]) -> Results:
     return loaded.signatures[key](**dict(zip(names, inputs, strict=True)))
 
 
@@ -85,7 +85,7 @@ class Signature:
         stored = graph.signature_def[key].defaults
         self._defaults = {name: tf.make_ndarray(stored[name]) for name in stored}
 
-    def __call__(self, /, *args: Any, **inputs: Any) -> Outputs:
+    def __call__(self, /, *args: Any, **inputs: Any) -> Results:
         """Inputs are given by name, or by position in the order of their sorted names."""
         route = self._route  # This reference keeps the engines, whatever other threads close.
         if route is None:
@@ -161,7 +161,7 @@ class Model:
         self.signatures: Mapping[str, Signature] = MappingProxyType(found)
         self._main = next(iter(found.values())) if len(found) == 1 else found.get("serving_default")
 
-    def __call__(self, /, *args: Any, **inputs: Any) -> Outputs:
+    def __call__(self, /, *args: Any, **inputs: Any) -> Results:
         return (self._main or self._require_main())(*args, **inputs)
 
     def predict(self, inputs: Any, batch_size: int = 32) -> Any:

@@ -11,20 +11,20 @@ import numpy as np
 import tensorflow as tf
 
 from tftrt_ext.runtime.program import Place, Program
-from tftrt_ext.savedmodel import guards
+from tftrt_ext.savedmodel import input_asserts
 from tftrt_ext.savedmodel.tf_internals import load_last_function
 from tftrt_ext.savedmodel.wiring import SignatureWiring
 
-Outputs = dict[str, Any]
+Results = dict[str, Any]
 
 
 class ThroughTensorFlow:
     def __init__(
-        self, function: Callable[[list[tf.Tensor]], Outputs], place: Place, *, as_tensors: bool
+        self, function: Callable[[list[tf.Tensor]], Results], place: Place, *, as_tensors: bool
     ) -> None:
         self._function, self._device, self._as_tensors = function, place.name, as_tensors
 
-    def __call__(self, inputs: Sequence[Any]) -> Outputs:
+    def __call__(self, inputs: Sequence[Any]) -> Results:
         with tf.device(self._device):
             outputs = self._function([_tensor(value) for value in inputs])
         return outputs if self._as_tensors else {k: _array(v) for k, v in outputs.items()}
@@ -44,8 +44,8 @@ class Direct:
         self._guards, self._constants = wiring.guards, list(wiring.constants)
         self._missed = ThroughTensorFlow(_LazyFunction(wiring), place, as_tensors=as_tensors)
 
-    def __call__(self, inputs: list[Any]) -> Outputs:
-        if self._guards and not guards.hold(self._guards, inputs):
+    def __call__(self, inputs: list[Any]) -> Results:
+        if self._guards and not input_asserts.hold(self._guards, inputs):
             return self._missed(inputs)
         return self._program.run(inputs + self._constants) or self._missed(inputs)
 
@@ -56,7 +56,7 @@ class _LazyFunction:
         self._lock = threading.Lock()
         self._function: Callable[[list[tf.Tensor]], Sequence[tf.Tensor]] | None = None
 
-    def __call__(self, inputs: list[tf.Tensor]) -> Outputs:
+    def __call__(self, inputs: list[tf.Tensor]) -> Results:
         with self._lock:
             self._function = self._function or load_last_function(self._wiring.functions)
         return dict(zip(self._wiring.results, self._function(inputs), strict=True))

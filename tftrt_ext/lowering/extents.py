@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from tftrt_ext.core.graph import Graph, Ref
 from tftrt_ext.lowering import dims
@@ -10,7 +10,7 @@ from tftrt_ext.lowering.dims import Dim, Expr
 from tftrt_ext.lowering.value import Value
 from tftrt_ext.lowering.walk import Walk
 
-Extents = dict[str, frozenset[str]]
+Extents = Mapping[str, frozenset[str]]
 """By node. Each dimension is named as a report words it, and tied ones share a name."""
 _FIXED = ""
 """Stands for the dimensions that a requirement pins. It sorts first, so it wins every tie."""

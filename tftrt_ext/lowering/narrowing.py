@@ -14,10 +14,10 @@ from tftrt_ext.lowering.dims import Expr
 from tftrt_ext.lowering.registry import Rule
 from tftrt_ext.lowering.value import FLOATS, INT32_MAX, INTEGERS, Value
 
-Interval = tuple[float, float]
+_Span = tuple[float, float]
 
-_INT32: Interval = (-INT32_MAX - 1, INT32_MAX)
-_UNBOUNDED: Interval = (-math.inf, math.inf)
+_INT32: _Span = (-INT32_MAX - 1, INT32_MAX)
+_UNBOUNDED: _Span = (-math.inf, math.inf)
 _GROWING = frozenset({"Pow", "Prod", "SquaredDifference"})
 _SIZES = frozenset(
     {"Bucketize", "LowerBound", "Rank", "Shape", "ShapeN", "Size", "TopKV2", "UpperBound"}
@@ -28,7 +28,7 @@ class Narrowing:
     def __init__(self, graph: Graph) -> None:
         self.suspect: set[Ref] = set()
         self._graph = graph
-        self._intervals: dict[Ref, Interval] = {}
+        self._intervals: dict[Ref, _Span] = {}
 
     def note(
         self, node: Node, rule: Rule, operands: Sequence[Value], results: Mapping[int, Value]
@@ -58,7 +58,7 @@ class Narrowing:
             if inherited or (is_wide and not _fits(interval)):
                 self.suspect.add(ref)
 
-    def _interval(self, ref: Ref, value: Value) -> Interval:
+    def _interval(self, ref: Ref, value: Value) -> _Span:
         if value.dtype == "bool":
             return 0, 1
         if self._graph.spec(ref).dtype == "uint8":
@@ -81,13 +81,11 @@ class Narrowing:
         )
 
 
-def _fits(interval: Interval) -> bool:
+def _fits(interval: _Span) -> bool:
     return _INT32[0] <= interval[0] and interval[1] <= _INT32[1]
 
 
-def _result(
-    op: str, operands: Sequence[Value], intervals: Sequence[Interval], result: Value
-) -> Interval:
+def _result(op: str, operands: Sequence[Value], intervals: Sequence[_Span], result: Value) -> _Span:
     if result.items is not None and all(
         item in item.owner.naturals if isinstance(item, Expr) else 0 <= item <= INT32_MAX
         for item in result.items.flat

@@ -102,10 +102,10 @@ _CANDIDATE = ("Tanh", ("Add", "xh", ("Mul", ("Sigmoid", "r"), "hh")))
 _UPDATE = ("Sigmoid", "z")
 _GRU = ("Add", ("Mul", _UPDATE, "h"), ("Mul", ("Sub", "one", _UPDATE), _CANDIDATE))
 
-Found = Mapping[str, Value]
+_Captures = Mapping[str, Value]
 
 
-def _matches(value: Value, pattern: Any, found: Found) -> Iterator[Found]:
+def _matches(value: Value, pattern: Any, found: _Captures) -> Iterator[_Captures]:
     """A pattern is a name, or an op with a pattern for each operand."""
     if isinstance(pattern, str):
         if found.get(pattern, value) is value:

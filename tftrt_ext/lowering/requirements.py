@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tftrt_ext.core.conditions import LARGEST, Check, Conditions, Relation, Step
+from tftrt_ext.core.conditions import LARGEST, Check, Conditions, Operation, Relation
 from tftrt_ext.lowering import dims, onnx_ops
 from tftrt_ext.lowering.dims import Atom, Dim, Expr
 from tftrt_ext.lowering.value import INTEGERS, Value
@@ -60,10 +60,10 @@ class Checkable:
     def conditions(self, inputs: Sequence[Value]) -> Conditions:
         new = {old: index for index, old in enumerate(sorted(self._used))}
 
-        def stored(op: str, a: Any, b: int) -> Step:
+        def stored(op: str, a: Any, b: int) -> Operation:
             if isinstance(a, Value):
-                return Step("input", inputs.index(a), b)
-            return Step(op, a) if op == "constant" else Step(op, new[a], new[b])
+                return Operation("input", inputs.index(a), b)
+            return Operation(op, a) if op == "constant" else Operation(op, new[a], new[b])
 
         return Conditions(
             tuple(stored(*step) for step, place in self._steps.items() if place in new),

@@ -16,7 +16,7 @@ from tftrt_ext.core.races import Race
 from tftrt_ext.core.records import Records
 from tftrt_ext.core.segments import EngineOptions, Segment
 from tftrt_ext.lowering import exactness
-from tftrt_ext.partition import checks, loops, refusing, roles, settling
+from tftrt_ext.partition import assertions, loops, refusing, roles, settling
 from tftrt_ext.partition.regions import Terms, computing, partition
 from tftrt_ext.partition.sharing import share_sizes
 from tftrt_ext.savedmodel import control_flow, xla
@@ -226,7 +226,7 @@ class _Planner:
             return analyse(flat, entry.values, shapes, self._folder, trust_shapes=trusts)
 
         analysis, broken = loops.with_wholes(entry.flat, analysed, self._wholes, self._wish)
-        analysis = checks.with_messages(analysis)
+        analysis = assertions.with_messages(analysis)
         graph = analysis.graph
         refusals = {**lowering.refusals(graph), **broken, **analysis.pinned}
         if self._policy.settles:
@@ -295,7 +295,7 @@ class _Planner:
 
     def _terms(self, analysis: Analysis, refusals: Mapping[str, str], is_body: bool) -> Terms:
         graph, policy = analysis.graph, self._policy
-        found = checks.find(analysis, self._library)
+        found = assertions.find(analysis, self._library)
         terms = Terms(
             policy.minimum_segment_size, policy.most_engines, policy.thrifty, is_body, found
         )
@@ -325,7 +325,9 @@ class _Planner:
                 break
             refusals |= {shared.originals.get(name, name): why for name, why in refused.items()}
 
-        flat, waits = checks.with_waits_moved(shared.analysis.flat, shared.regions, parts.ignored)
+        flat, waits = assertions.with_waits_moved(
+            shared.analysis.flat, shared.regions, parts.ignored
+        )
         converted = {name for region in shared.regions for name in region.nodes}
         reasons = {
             name: parts.reasons.get(name, "it is quicker to repeat than to pass on from an engine")

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from tftrt_ext.core.graph import Graph, Node
 from tftrt_ext.savedmodel import attrs, xla
 from tftrt_ext.savedmodel.flat import CALLS, Flat, Op
+from tftrt_ext.savedmodel.function_library import Library
 from tftrt_ext.savedmodel.inline import has_tf1_control_flow
-from tftrt_ext.savedmodel.library import Library
 
 KEPT = "keep_in_tensorflow names it"
 _MOST_DETECTIONS = 16

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tftrt_ext.core.graph import Graph, Node, Ref, Region
-from tftrt_ext.partition import checks, roles, settling
+from tftrt_ext.lowering.extents import Extents
+from tftrt_ext.partition import assertions, roles, settling
 from tftrt_ext.partition.clusters import connected_clusters, join_independent
 
 _PLUMBING = frozenset({"_Arg", "Const", "NoOp"})
@@ -24,7 +25,7 @@ class Terms:
     """Light work must earn its engine call. False where the user has said what is worth one."""
     is_body: bool = False
     checks: frozenset[str] = frozenset()
-    extents: settling.Extents = field(default_factory=dict)
+    extents: Extents = field(default_factory=dict)
     apart: Mapping[str, str] = field(default_factory=dict)
     """The nodes that must not share an engine with heavy work, each with the reason."""
 
@@ -63,11 +64,11 @@ class _Cut:
         self._eligible = set(names) - self._reasons.keys()
         self._by_contents = roles.sized_by_contents(graph)
         self._apart = dict(terms.apart)
-        for name in checks.serving(graph, terms.checks - self._eligible):
+        for name in assertions.serving(graph, terms.checks - self._eligible):
             self._apart[name] = "only an assert reads it"
 
         index = {name: i for i, name in enumerate(graph.nodes)}
-        signals = checks.signals(graph, terms.checks, self._eligible)
+        signals = assertions.signals(graph, terms.checks, self._eligible)
         self._ignored: dict[str, list[str]] = defaultdict(list)
         self._needs = []
         for node in self._nodes:

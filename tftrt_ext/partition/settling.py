@@ -6,12 +6,11 @@ runs apart, so that the heavy work keeps its engine whatever the size of the pho
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 from tftrt_ext.core.graph import Graph, Node
+from tftrt_ext.lowering.extents import Extents
 from tftrt_ext.partition import roles
-
-Extents = Mapping[str, frozenset[str]]
 
 
 def content_arithmetic(graph: Graph, eligible: Collection[str]) -> dict[str, str]:

@@ -10,13 +10,13 @@ from typing import Any
 
 from tftrt_ext.core.segments import Segment
 from tftrt_ext.export import inspection
-from tftrt_ext.measure.bounds import bounds
+from tftrt_ext.measure.dimensions import bounds
 from tftrt_ext.measure.requests import Requests
 from tftrt_ext.partition.planning import FunctionPlan, ModelPlan
 from tftrt_ext.partition.refusing import KEPT
 from tftrt_ext.partition.regions import partition
-from tftrt_ext.report import work
-from tftrt_ext.report.blocks import blocks
+from tftrt_ext.report import shares
+from tftrt_ext.report.diagram import blocks
 
 Report = dict[str, Any]
 
@@ -34,9 +34,9 @@ def describe(plan: ModelPlan, requests: Requests) -> Report:
             converted += sum(nodes[name].op != "Identity" for name in at.region.nodes)
     outside = left_out(plan)
     shapes = {
-        key: examples.get(key) or work.assumed(plan.source.inputs(key)) for key in plan.signatures
+        key: examples.get(key) or shares.assumed(plan.source.inputs(key)) for key in plan.signatures
     }
-    counts = work.multiply_adds(functions, shapes)
+    counts = shares.multiply_adds(functions, shapes)
     total = counts.total()
 
     def engine(segment: Segment) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from tftrt_ext.core.graph import Graph, Node, Ref, Shape, TensorSpec
 from tftrt_ext.savedmodel import attrs, constant_ops, op_names, protos, shapes, signs, tf1_flow
 from tftrt_ext.savedmodel.flat import ARG, Flat, Names, Op, unique
 from tftrt_ext.savedmodel.folding import Folder, Values
+from tftrt_ext.savedmodel.function_library import Library
 from tftrt_ext.savedmodel.inline import inline, without_identities
-from tftrt_ext.savedmodel.library import Library
 from tftrt_ext.savedmodel.tf_internals import registered_op
 
 

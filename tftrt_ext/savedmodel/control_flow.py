@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tftrt_ext.core.graph import Ref
 from tftrt_ext.savedmodel import attrs
 from tftrt_ext.savedmodel.flat import Flat, Op
-from tftrt_ext.savedmodel.library import Library
+from tftrt_ext.savedmodel.function_library import Library
 
 KINDS = frozenset(prefix + op for op in ("While", "If", "Case") for prefix in ("", "Stateless"))
 

@@ -11,7 +11,7 @@ import numpy as np
 from tftrt_ext.core.graph import Ref, TensorSpec
 from tftrt_ext.savedmodel import attrs, op_names, protos
 from tftrt_ext.savedmodel.flat import Flat, Names, Op
-from tftrt_ext.savedmodel.library import Library
+from tftrt_ext.savedmodel.function_library import Library
 from tftrt_ext.savedmodel.tf_internals import MetaGraphDef, VariableDef
 
 _INIT_SIGNATURE = "__saved_model_init_op"

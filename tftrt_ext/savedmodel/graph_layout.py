@@ -17,8 +17,8 @@ from tftrt_ext.savedmodel import attrs, entry, protos, xla
 from tftrt_ext.savedmodel.entry import BundleAsset, Entry
 from tftrt_ext.savedmodel.flat import ARG, Flat, Names, Op, closure, identity, in_order, unique
 from tftrt_ext.savedmodel.folding import is_numeric
+from tftrt_ext.savedmodel.function_library import Library
 from tftrt_ext.savedmodel.inline import inline
-from tftrt_ext.savedmodel.library import Library
 from tftrt_ext.savedmodel.source import Source
 from tftrt_ext.savedmodel.tf_internals import MetaGraphDef, TensorInfo, collection_type
 from tftrt_ext.savedmodel.writes import Writes

@@ -22,7 +22,7 @@ from tftrt_ext.savedmodel.flat import (
     identity,
 )
 from tftrt_ext.savedmodel.folding import is_numeric
-from tftrt_ext.savedmodel.library import Library
+from tftrt_ext.savedmodel.function_library import Library
 from tftrt_ext.savedmodel.source import Source
 from tftrt_ext.savedmodel.tf_internals import (
     MetaGraphDef,

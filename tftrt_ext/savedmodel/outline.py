@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from tftrt_ext.core.graph import Graph, Ref, Region
 from tftrt_ext.savedmodel import attrs, xla
 from tftrt_ext.savedmodel.flat import ARG, Flat, Names, Op, call, closure, function_of, unique
-from tftrt_ext.savedmodel.library import Library
+from tftrt_ext.savedmodel.function_library import Library
 
 
 def compiled(flat: Flat, graph: Graph, regions: Iterable[Region], library: Library) -> Flat:

@@ -16,7 +16,7 @@ import tensorflow as tf
 from tftrt_ext.core.graph import TensorSpec
 from tftrt_ext.errors import InputError
 from tftrt_ext.savedmodel import from_keras, locate, signatures
-from tftrt_ext.savedmodel.library import Library
+from tftrt_ext.savedmodel.function_library import Library
 from tftrt_ext.savedmodel.tf_internals import MetaGraphDef, registered_op
 from tftrt_ext.savedmodel.unconvert import unconvert
 

@@ -10,7 +10,7 @@ import numpy as np
 from tftrt_ext.core.graph import Graph, Ref, Region, TensorSpec
 from tftrt_ext.savedmodel import attrs, constant_ops, control_flow, op_names
 from tftrt_ext.savedmodel.flat import ARG, Flat, Names, Op, call, function_of, identity, unique
-from tftrt_ext.savedmodel.library import Library
+from tftrt_ext.savedmodel.function_library import Library
 
 _LARGEST_INLINE_CONSTANT = 32
 """Axes, paddings and the like stay in the graph, where Grappler and shape inference see them."""

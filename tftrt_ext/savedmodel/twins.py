@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from tftrt_ext.core.graph import Ref
 from tftrt_ext.savedmodel.flat import ARG, Flat
-from tftrt_ext.savedmodel.library import Library
+from tftrt_ext.savedmodel.function_library import Library
 from tftrt_ext.savedmodel.tf_internals import AttrValue
 
 Work = tuple[frozenset[bytes], tuple[bytes, ...]]

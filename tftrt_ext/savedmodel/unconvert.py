@@ -14,7 +14,7 @@ import numpy as np
 
 from tftrt_ext.errors import InputError
 from tftrt_ext.savedmodel import attrs, op_names
-from tftrt_ext.savedmodel.library import Library
+from tftrt_ext.savedmodel.function_library import Library
 from tftrt_ext.savedmodel.tf_internals import AttrValue, MetaGraphDef, NodeDef
 
 _LEGACY_ENGINE = "TRTEngineOp"

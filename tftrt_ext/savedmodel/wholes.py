@@ -18,8 +18,8 @@ from tftrt_ext.savedmodel import attrs, constant_ops, control_flow, gathering, t
 from tftrt_ext.savedmodel.analysis import Analysis, analyse
 from tftrt_ext.savedmodel.flat import CALLS, Flat, Names, Op, identity
 from tftrt_ext.savedmodel.folding import Folder
+from tftrt_ext.savedmodel.function_library import Library
 from tftrt_ext.savedmodel.inline import has_twin
-from tftrt_ext.savedmodel.library import Library
 
 
 class Wholes:

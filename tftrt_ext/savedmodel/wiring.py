@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from tftrt_ext.core.graph import Ref
-from tftrt_ext.savedmodel import attrs, guards, op_names, protos
+from tftrt_ext.savedmodel import attrs, input_asserts, op_names, protos
 from tftrt_ext.savedmodel.flat import ARG, Flat, Op, closure, in_order, unique
 from tftrt_ext.savedmodel.folding import is_numeric
+from tftrt_ext.savedmodel.function_library import Library
 from tftrt_ext.savedmodel.inline import inline
-from tftrt_ext.savedmodel.library import Library
 from tftrt_ext.savedmodel.tf_internals import FunctionDefLibrary, MetaGraphDef
 
 
@@ -26,7 +26,7 @@ class EngineCall:
 class SignatureWiring:
     """Values are numbered: the inputs by name, the constants, and each step's outputs in turn."""
 
-    guards: tuple[guards.Guard, ...]
+    guards: tuple[input_asserts.Guard, ...]
     """The conditions of its asserts."""
     constants: tuple[np.ndarray, ...]
     steps: tuple[EngineCall, ...]
@@ -51,9 +51,9 @@ def wiring_of(meta_graph: MetaGraphDef, key: str) -> SignatureWiring | None:
             forwarded |= dict(zip(op.refs, op.inputs[1:], strict=False))
         elif op.op in ("Identity", "IdentityN"):
             forwarded |= dict(zip(op.refs, op.inputs, strict=True))
-        elif guards.is_assert(op, library):
-            conditions.append(guards.compiled(flat, op.inputs[0]))
-        elif op.op not in (ARG, "Const", "NoOp", *guards.OPS):
+        elif input_asserts.is_assert(op, library):
+            conditions.append(input_asserts.compiled(flat, op.inputs[0]))
+        elif op.op not in (ARG, "Const", "NoOp", *input_asserts.OPS):
             return None
 
     plain = flat.rewired(forwarded)

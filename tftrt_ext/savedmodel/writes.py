@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tftrt_ext.core.graph import Ref
 from tftrt_ext.savedmodel import attrs, control_flow
 from tftrt_ext.savedmodel.flat import ARG, CALLS, Flat, Op
-from tftrt_ext.savedmodel.library import Library
+from tftrt_ext.savedmodel.function_library import Library
 from tftrt_ext.savedmodel.tf_internals import registered_op
 
 _READERS = frozenset(

@@ -30,7 +30,7 @@ from tftrt_ext.tools.rebuilding import stored_bundles
 _SHARES = {1e-6: 0.001, 1e-4: 0.01, 1e-3: 0.02, 1e-2: 0.05}
 """The share of labels, ids or boxes that may change, by the tolerance for a cosine distance."""
 _UNORDERED = (metrics.RECALL, metrics.BOXES, choice.NONE)
-Output = tuple[str, str]
+_OutputKey = tuple[str, str]
 """A signature's key, and an output's name."""
 
 
@@ -133,10 +133,10 @@ class _Check:
         self._stored_ops = Tally(strict, whole=True, ordered=is_exact)
         self._order: list[str] = []
         self._lock = threading.Lock()
-        self._worst: dict[Output, tuple[float, Batch, list[str]]] = {}
-        self._worst_example: dict[Output, float] = {}
-        self._has_classes: dict[Output, bool] = {}
-        self._labels: dict[Output, np.ndarray] = {}
+        self._worst: dict[_OutputKey, tuple[float, Batch, list[str]]] = {}
+        self._worst_example: dict[_OutputKey, float] = {}
+        self._has_classes: dict[_OutputKey, bool] = {}
+        self._labels: dict[_OutputKey, np.ndarray] = {}
 
         watchers = {name: functools.partial(self._watch, name) for name in converted.keys}
         self._engines = converted.candidate(converted.load(), converted.keys)
@@ -171,7 +171,7 @@ class _Check:
             if found.metric in (metrics.COSINE, metrics.KL):
                 self._count_labels(at, expected, actual)
 
-    def _count_labels(self, at: Output, expected: Outputs, actual: Outputs) -> None:
+    def _count_labels(self, at: _OutputKey, expected: Outputs, actual: Outputs) -> None:
         a, b = expected[at[1]], actual[at[1]]
         if a.size and self._has_classes.setdefault(at, choice.looks_like_scores(at[1], a)):
             changed = np.minimum(metrics.top1(a, b).values, 1)
@@ -183,7 +183,7 @@ class _Check:
         is_share = found.metric in (metrics.TOP1, metrics.RECALL, metrics.BOXES)
         return _SHARES[self._converted.tolerance] if is_share else self._converted.tolerance
 
-    def row(self, at: Output, found: Estimate) -> dict[str, Any]:
+    def row(self, at: _OutputKey, found: Estimate) -> dict[str, Any]:
         changed, count = self._labels.get(at, (found.error, float(found.metric == metrics.TOP1)))
         return {
             "signature": at[0],
@@ -224,7 +224,7 @@ class _Check:
                     f"that takes {needed}"
                 )
 
-    def first_to_diverge(self, at: Output, found: Estimate) -> str | None:
+    def first_to_diverge(self, at: _OutputKey, found: Estimate) -> str | None:
         """Engines are switched on in running order, until the worst request passes the limit."""
         (key, name), (_, batch, order) = at, self._worst[at]
         model = self._converted.load()

@@ -64,7 +64,7 @@ def keep_winners(
         with progress.bar(samples, "Timing", unit="node") as pending:
             races = [_race(plan, name, samples[name], staged, judge) for name in pending]
 
-    def error_of(choice: verdict.Choice) -> float:
+    def error_of(choice: verdict.Winners) -> float:
         assert judge is not None
         with Staged(_chosen(plan, versions, choice)) as together:
             return judge.error(together, [segment.name for segment in together.plan.segments])
@@ -152,7 +152,7 @@ def _holding(plan: ModelPlan, segments: Sequence[Segment]) -> ModelPlan:
 
 
 def _chosen(
-    plan: ModelPlan, versions: Mapping[str, Sequence[Segment]], choice: verdict.Choice
+    plan: ModelPlan, versions: Mapping[str, Sequence[Segment]], choice: verdict.Winners
 ) -> ModelPlan:
     default = next(iter(versions))
     built = {(name, s.name): s for name, segments in versions.items() for s in segments}

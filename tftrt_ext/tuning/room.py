@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from tftrt_ext.core.profiles import Profile, Shapes
 from tftrt_ext.core.segments import Segment
 from tftrt_ext.errors import warn
-from tftrt_ext.measure.bounds import Bound
+from tftrt_ext.measure.dimensions import Bound
 
 _FACTORS = (4, 2, 1.5, 1.25)
 """The first of these that the graph accepts."""

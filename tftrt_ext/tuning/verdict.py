@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from tftrt_ext.core.races import TENSORFLOW, Entrant, Race
 
-Choice = Mapping[str, str]
+Winners = Mapping[str, str]
 """An entrant's name, by node."""
 
 
 def decide(
-    races: Sequence[Race], limits: Mapping[str, float], error_of: Callable[[Choice], float]
+    races: Sequence[Race], limits: Mapping[str, float], error_of: Callable[[Winners], float]
 ) -> list[Race]:
     """The fastest entrants whose error together is within the loosest of their `limits`.
 

@@ -16,7 +16,7 @@ from tftrt_ext.data import warmup
 from tftrt_ext.data.batches import Batch, check
 from tftrt_ext.errors import InputError
 from tftrt_ext_cli import console
-from tftrt_ext_cli.data import arrays, examples, images, made_up, rest
+from tftrt_ext_cli.data import examples, images, made_up, numpy_files, rest
 from tftrt_ext_cli.data.types import Found, Signatures
 
 Sources = dict[str, Callable[[], Iterable[Batch]]]
@@ -76,7 +76,7 @@ class Inputs:
         for file in files:
             match _kind(file):
                 case "array":
-                    yield from arrays.read(file, inputs, self.batch_size)
+                    yield from numpy_files.read(file, inputs, self.batch_size)
                 case "json":
                     yield from rest.read(file, signatures)
                 case "records" if examples.holds_examples(file):

@@ -32,7 +32,7 @@ from tftrt_ext.precision.job import Job
 _BARRIERS = PRODUCTS | op_types("Add DequantizeLinear Div Mul Shape Sub")
 """No QuantizeLinear moves above these."""
 
-Bounds = tuple[ir.Value, ir.Value | None, ir.Value | None]
+_Clipping = tuple[ir.Value, ir.Value | None, ir.Value | None]
 """A tensor, and its lower and upper bound."""
 
 
@@ -55,7 +55,7 @@ def _clamps(model: ir.Model) -> list[ir.Node]:
     return found
 
 
-def _bounds(node: ir.Node) -> Bounds | None:
+def _bounds(node: ir.Node) -> _Clipping | None:
     if node.op_type == "Clip":
         low, high = (*node.inputs[1:], None, None)[:2]
         return operand(node, 0), low, high

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tftrt_ext.errors import InputError
-from tftrt_ext.tools.exporting import commands, standalone, triton
+from tftrt_ext.tools.exporting import shape_flags, standalone, triton
 from tftrt_ext.tools.exporting.signature import StoredSignature
 
 _FORMATS = ("onnx", "plan", "triton")
@@ -98,7 +98,9 @@ def _to_file(stored: StoredSignature, file: Path, to: str, backend: str | None) 
     notes = _notes_on_checks(stored)
     if unused := sorted(stored.inputs.keys() - {binding.name for binding in segment.inputs}):
         notes.append(f"The file lacks the inputs {unused}, which no output depends on.")
-    lines = commands.for_plan(segment, plan, file) if plan else commands.for_onnx(segment, file)
+    lines = (
+        shape_flags.for_plan(segment, plan, file) if plan else shape_flags.for_onnx(segment, file)
+    )
     return {"path": str(file), "target": plan and plan.target, "commands": lines, "notes": notes}
 
 

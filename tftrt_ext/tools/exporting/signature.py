@@ -10,7 +10,7 @@ from tftrt_ext.core.graph import TensorSpec
 from tftrt_ext.errors import InputError
 from tftrt_ext.savedmodel import attrs, locate, op_names, protos, signatures
 from tftrt_ext.savedmodel.flat import closure
-from tftrt_ext.savedmodel.library import Library
+from tftrt_ext.savedmodel.function_library import Library
 from tftrt_ext.savedmodel.source import check_ops
 from tftrt_ext.savedmodel.tf_internals import MetaGraphDef, NodeDef
 from tftrt_ext.savedmodel.wiring import wiring_of

@@ -16,7 +16,7 @@ from tftrt_ext.core.graph import Graph, Region
 from tftrt_ext.savedmodel import control_flow
 from tftrt_ext.savedmodel.analysis import Analysis
 from tftrt_ext.savedmodel.flat import ARG, Flat, closure, unique
-from tftrt_ext.savedmodel.library import Library
+from tftrt_ext.savedmodel.function_library import Library
 
 _IN_A_GUARD = frozenset({ARG, "Assert", "Const", "Identity", "NoOp"})
 

@@ -11,7 +11,7 @@ import numpy as np
 from tftrt_ext.core.graph import Ref
 from tftrt_ext.savedmodel import attrs
 from tftrt_ext.savedmodel.flat import ARG, Flat, Op
-from tftrt_ext.savedmodel.library import Library
+from tftrt_ext.savedmodel.function_library import Library
 
 Guard = Callable[[Sequence[Any]], Any]
 """From the signature's inputs to a value."""
