@@ -5,10 +5,12 @@ import warnings
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from tests import nets, support
 from tests.runtime.support import WEIGHTS, batches, dense, model, rows, segment
 from tftrt_ext import runtime
+from tftrt_ext.core.profiles import Profile
 from tftrt_ext.core.segments import Form
 from tftrt_ext.errors import InputError, TftrtWarning
 from tftrt_ext.export import engines, writing
@@ -45,6 +47,23 @@ def test_only_the_plan_that_disagrees_is_refused(on_cpu, real):
     with writing.loaded([built]) as loaded:
         assert runtime.run(loaded, built.name, [rows(3)])
         assert runtime.run(loaded, built.name, [rows(9)]) is None
+
+
+def test_a_node_of_shapes_alone_is_checked_inside_a_graph(on_cpu, monkeypatch):
+    """Run eagerly on a GPU, its first shape would reach the kernel in device memory."""
+    op, was_eager = runtime.ops.tftrt_ext_trt_engine_op, []
+
+    def watched(**arguments):
+        was_eager.append(tf.executing_eagerly())
+        return op(**arguments)
+
+    monkeypatch.setattr(runtime.ops, "tftrt_ext_trt_engine_op", watched)
+    filled = model("(int64[2] s) => (float[a,b] y) { y = Expand(k, s) }", k=np.float32(3))
+    profile = Profile(((1, 1),), ((2, 3),), ((4, 4),))
+    node = segment(filled, shape_inputs=("s",), profiles=(profile,))
+    (built,) = engines.with_plans([node], check=plan_check.checked)
+    assert [check.distance for check in built.records.plan_checks] == [0]
+    assert was_eager == [False]
 
 
 def test_a_graph_that_magnifies_rounding_keeps_its_plan(on_cpu):

@@ -2,7 +2,15 @@
 
 from tftrt_ext.runtime.host import BACKENDS, install_hint, intercept, on_live_request
 from tftrt_ext.runtime.library import LIBRARY_PATH, ops
-from tftrt_ext.runtime.loaded import Loaded, build_plans, inspect_plan, load, redirect, run
+from tftrt_ext.runtime.loaded import (
+    Loaded,
+    build_plans,
+    engine_op,
+    inspect_plan,
+    load,
+    redirect,
+    run,
+)
 from tftrt_ext.runtime.status import (
     BackendInfo,
     NodeStats,
@@ -26,6 +34,7 @@ __all__ = [
     "compiled_tensorrt",
     "cuda_graph_launches",
     "default_backend",
+    "engine_op",
     "has_gpu",
     "inspect_plan",
     "install_hint",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -65,8 +65,25 @@ def load(bundle: Bundle) -> Loaded:
     return Loaded(bundle)
 
 
+def engine_op(segment: Segment, key: str) -> Callable[..., Any]:
+    """Gives whether an engine answered, and its outputs. The segment's bundle must be loaded."""
+    count = sum(not binding.is_shape for binding in segment.inputs)
+
+    def call(*tensors: tf.Tensor) -> Any:
+        return ops.tftrt_ext_trt_engine_op(
+            inputs=tensors[:count],
+            shape_values=tensors[count:],
+            segment=key,
+            Tout=[tf.as_dtype(binding.dtype) for binding in segment.outputs],
+        )
+
+    # An eager op takes its first tensor for a member of its first list, even an empty one. It would
+    # move that shape to the GPU, and the kernel reads shapes on the host.
+    return call if count else tf.function(call, autograph=False)
+
+
 def run(loaded: Loaded, name: str, inputs: Sequence[Any]) -> list[tf.Tensor] | None:
-    """Runs the op eagerly. None where the original ops would have to answer."""
+    """Runs the op at once. None where the original ops would have to answer."""
     key, segment = loaded._find(name)
     if len(inputs) != len(segment.inputs):
         raise InputError(f"{name} takes {len(segment.inputs)} inputs, not {len(inputs)}")
@@ -74,13 +91,7 @@ def run(loaded: Loaded, name: str, inputs: Sequence[Any]) -> list[tf.Tensor] | N
         tf.convert_to_tensor(value, binding.dtype)
         for value, binding in zip(inputs, segment.inputs, strict=True)
     ]
-    count = sum(not binding.is_shape for binding in segment.inputs)
-    ok, outputs = ops.tftrt_ext_trt_engine_op(
-        inputs=tensors[:count],
-        shape_values=tensors[count:],
-        segment=key,
-        Tout=[tf.as_dtype(binding.dtype) for binding in segment.outputs],
-    )
+    ok, outputs = engine_op(segment, key)(*tensors)
     return list(outputs) if ok else None
 
 

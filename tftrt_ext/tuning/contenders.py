@@ -19,18 +19,7 @@ from tftrt_ext.savedmodel.tf_internals import FunctionDef, GraphDef, register_fu
 
 
 def engine(segment: Segment, key: str) -> Callable[..., Any]:
-    """Gives whether an engine answered, and its outputs. The segment's bundle must be loaded."""
-    count = sum(not binding.is_shape for binding in segment.inputs)
-
-    def run(*tensors: tf.Tensor) -> Any:
-        return runtime.ops.tftrt_ext_trt_engine_op(
-            inputs=tensors[:count],
-            shape_values=tensors[count:],
-            segment=key,
-            Tout=[tf.as_dtype(binding.dtype) for binding in segment.outputs],
-        )
-
-    return tf.function(run, autograph=False)
+    return tf.function(runtime.engine_op(segment, key), autograph=False)
 
 
 def original(function: FunctionPlan, at: Placement, *, compiled: bool) -> Callable[..., Any]:
