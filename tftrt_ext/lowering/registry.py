@@ -91,7 +91,7 @@ NOT_LOWERED = {
     "_CopyFromHostToGpu": "TensorFlow inserts it while it runs a graph; no SavedModel holds it",
     "XlaCallModule": (
         "it holds a whole program from JAX, which only XLA can read; export with Keras's "
-        "TensorFlow backend, or with a jax2tf.convert that still honours "
+        "TensorFlow backend, or with the jax2tf.convert of JAX 0.4.30, given "
         "native_serialization=False and enable_xla=False"
     ),
     **dict.fromkeys(
