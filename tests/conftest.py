@@ -1,6 +1,7 @@
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ["COLUMNS"] = "80"  # Reports wrap at the terminal's width, which differs under xdist.
 
 import pytest
 import tensorflow as tf

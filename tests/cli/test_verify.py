@@ -36,7 +36,7 @@ def test_convert_checks_labels_and_the_task_on_held_out_data(cli, made):
     (row,), (task,) = found["outputs"], found["tasks"]
     assert row["examples"] == task["examples"] == 64 and row["worst_example"] > row["error"] > 0
     assert task["before"] == 1 and 0.9 < task["after"] == row["label_agreement"]
-    assert "of labels agree" in cli("inspect", folder / "int8").stdout
+    assert "of labels agree" in " ".join(cli("inspect", folder / "int8").stdout.split())
     assert "accuracy 100% before" in (folder / "page.html").read_text()
 
 
