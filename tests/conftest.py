@@ -1,4 +1,5 @@
 import os
+import threading
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ["COLUMNS"] = "80"  # Reports wrap at the terminal's width, which differs under xdist.
@@ -7,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 from tests import nets
+from tftrt_ext.runtime.backends.onnx_runtime import OnnxRuntime
 
 # The reference answers must be true FP32, on a GPU too.
 tf.config.experimental.enable_tensor_float_32_execution(False)
@@ -27,3 +29,17 @@ def convnet(tmp_path_factory):
 @pytest.fixture(scope="session")
 def dense(tmp_path_factory):
     return nets.save_dense(tmp_path_factory.mktemp("dense") / "model")
+
+
+@pytest.fixture
+def builds_held(monkeypatch):
+    """A context in which no CPU build ends. It could otherwise beat the request that began it."""
+    gate, build = threading.Lock(), OnnxRuntime.build
+
+    def gated(self, spec):
+        assert gate.acquire(timeout=60)
+        gate.release()
+        return build(self, spec)
+
+    monkeypatch.setattr(OnnxRuntime, "build", gated)
+    return gate

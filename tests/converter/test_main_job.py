@@ -97,9 +97,9 @@ def test_hundreds_of_new_shapes_share_a_few_builds(convnet, tmp_path):
     support.assert_close(answers[-1], call(convnet, images(*shapes[-1])))
 
 
-def test_a_build_in_the_background_keeps_no_request_waiting(convnet, tmp_path):
+def test_a_build_in_the_background_keeps_no_request_waiting(convnet, tmp_path, builds_held):
     model = tf.saved_model.load(convert(convnet, destination=tmp_path, build_in_background=True))
-    with counting() as first:
+    with builds_held, counting() as first:
         support.assert_close(call(model, images(2, 8)), call(convnet, images(2, 8)))
     assert first.fallback_reasons == {"building": 1}
     deadline, later = time.monotonic() + 120, first

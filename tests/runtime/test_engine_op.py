@@ -65,10 +65,11 @@ def test_a_run_time_profile_grows_to_near_shapes_alone(start):
     assert counts(node.segment) == {"engine_runs": 8, "engines_built": 3, "cache_full": 1}
 
 
-def test_a_narrow_engine_answers_while_its_successor_builds(start):
+def test_a_narrow_engine_answers_while_its_successor_builds(start, builds_held):
     node = start(dense(grows_profiles=True, build_in_background=True))
     for size in (2, 5):
-        assert answers(node, size, *[2] * (size == 5)) == [False, *[True] * (size == 5)]
+        with builds_held:
+            assert answers(node, size, *[2] * (size == 5)) == [False, *[True] * (size == 5)]
         deadline = time.monotonic() + 60
         while answers(node, size) == [False]:
             assert time.monotonic() < deadline
@@ -140,14 +141,15 @@ def test_an_output_of_the_wrong_rank_is_not_delivered(start):
     assert start(dataclasses.replace(segment, outputs=(wrong,)))(rows(2)) is None
 
 
-def test_the_original_ops_answer_while_an_engine_builds(start, monkeypatch):
+def test_the_original_ops_answer_while_an_engine_builds(start, monkeypatch, builds_held):
     monkeypatch.setenv("TFTRT_EXT_BUILD_IN_BACKGROUND", "true")
     node = start(dense())
+    with builds_held:
+        assert answers(node, 3) == [False]
     deadline = time.monotonic() + 60
-    # The build may win the race with the first request, so only the end is certain.
     while answers(node, 3) == [False]:
         assert time.monotonic() < deadline
-    assert counts(node.segment).keys() - {"building"} == {"engine_runs", "engines_built"}
+    assert counts(node.segment).keys() == {"building", "engine_runs", "engines_built"}
     assert counts(node.segment)["engines_built"] == 1
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tests import nets, support
 from tests.lowering.harness import Direct
 from tests.tuning.test_strategies import TOKENS, profiles
-from tftrt_ext.core.conditions import Check, Conditions, Step
+from tftrt_ext.core.conditions import Check, Conditions, Operation
 from tftrt_ext.core.profiles import Profile
 from tftrt_ext.core.segments import Segment
 from tftrt_ext.export import engines
@@ -37,7 +37,7 @@ def test_rare_shapes_share_ranges():
 
 
 def test_headroom_ends_where_the_graph_does():
-    steps = Step("input", 0, 1), Step("constant", 512)
+    steps = Operation("input", 0, 1), Operation("constant", 512)
     segment = Segment(
         "n", (TOKENS,), (), {}, conditions=Conditions(steps, (Check(0, "<=", 1, ""),))
     )
