@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import pickle
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
@@ -21,12 +22,20 @@ from tftrt_ext.runtime.backends import onnx_runtime
 
 # It needs its own environment. Without FP32 as its high precision, it also casts the rest to FP16.
 _MODELOPT = """
-import sys, numpy, modelopt.onnx.quantization as q
+import pickle, sys, modelopt.onnx.quantization as q
 source, data, target, method = sys.argv[1:]
-data = dict(numpy.load(data))
-shapes = ",".join(name + ":" + "x".join(map(str, (8, *x.shape[1:]))) for name, x in data.items())
-q.quantize(source, "int8", data, method, calibration_shapes=shapes, calibration_eps=["cpu"],
-           output_path=target, high_precision_dtype="fp32")
+batches = pickle.load(open(data, "rb"))
+
+class Reader:
+    def rewind(self): self.rest = iter(batches)
+    def get_next(self): return next(self.rest, None)
+    def get_first(self): return batches[0]
+
+(reader := Reader()).rewind()
+shapes = ",".join(name + ":" + "x".join(map(str, x.shape)) for name, x in batches[0].items())
+q.quantize(source, "int8", calibration_method=method, calibration_data_reader=reader,
+           calibration_shapes=shapes, calibration_eps=["cpu"], output_path=target,
+           high_precision_dtype="fp32")
 """
 
 
@@ -79,8 +88,8 @@ class Peers:
             logging.disable(logging.NOTSET)
 
     def _modelopt(self, python: Path, method: str) -> None:
-        data, batches = self._float.with_suffix(".npz"), self._calibration
-        np.savez(data, **{key: np.concatenate([b[key] for b in batches]) for key in batches[0]})
+        data = self._float.with_suffix(".pickle")
+        data.write_bytes(pickle.dumps(self._calibration))
         command = [python, "-c", _MODELOPT, self._float, data, self._result, method]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
