@@ -12,6 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from tftrt_ext import runtime
+from tftrt_ext.core.conditions import Check, Conditions, Operation
 from tftrt_ext.core.profiles import Profile
 from tftrt_ext.core.segments import Binding, EngineOptions, Form, Segment
 
@@ -136,3 +137,10 @@ def run_python(script, *arguments, **environment):
     )
     assert result.returncode == 0, result.stderr[-4000:]
     return result.stderr
+
+
+def equal_sizes(first, second):
+    """The condition that two dimensions are equal. Each is an input's index and an axis."""
+    origin = "axis {1} of input {0} must equal axis {3} of input {2}".format(*first, *second)
+    steps = Operation("input", *first), Operation("input", *second)
+    return Conditions(steps, (Check(0, "==", 1, origin),))

@@ -40,7 +40,7 @@ def test_everything_comes_back(tmp_path):
         segment,
         forms={"float": Form(model), "weak": Form(model, ("node_p",))},
         options=EngineOptions(False, 5, True, 2**40, 1, True, False, True, True, 30, True),
-        conditions=Conditions().with_equal((0, 0), (0, 1)),
+        conditions=support.equal_sizes((0, 0), (0, 1)),
     )
     written = bundle.write(tmp_path / "bundle", [dense(), segment])
     read = bundle.read(tmp_path / "bundle")
@@ -140,8 +140,8 @@ def test_both_readers_refuse_damage_and_name_the_file(tmp_path, damage, message)
         {"plans": (Plan(0, "a", b"b"),)},
         {"profiles": (batches(1),), "plans": (Plan(0, "a", b"b", 1),)},
         {"optimization_level": 6},
-        {"conditions": Conditions().with_equal((0, 0), (1, 0))},
-        {"conditions": Conditions().with_equal((0, 0), (0, 2))},
+        {"conditions": support.equal_sizes((0, 0), (1, 0))},
+        {"conditions": support.equal_sizes((0, 0), (0, 2))},
         {"conditions": Conditions((Operation("add", 0, 0),))},
         {"conditions": Conditions((Operation("constant", 1),), (Check(0, "==", 1, ""),))},
     ],

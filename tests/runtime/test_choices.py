@@ -43,7 +43,7 @@ def test_cpp_and_python_agree_on_conditions(start, op, relation):
 @on_cpu
 def test_two_dimensions_can_be_required_equal(start):
     graph = support.model("(float[a,2] x, float[3,b] w) => (float[a,2] y) { y = Neg(x) }")
-    node = start(support.segment(graph, conditions=Conditions().with_equal((0, 0), (1, 1))))
+    node = start(support.segment(graph, conditions=support.equal_sizes((0, 0), (1, 1))))
     assert node(np.ones((4, 2), "f4"), np.ones((3, 5), "f4")) is None
     assert counts(node.segment) == {"unsuited_sizes": 1}
     node.answer(np.ones((4, 2), "f4"), np.ones((3, 4), "f4"))

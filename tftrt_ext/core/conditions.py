@@ -59,13 +59,6 @@ class Conditions:
     steps: tuple[Operation, ...] = ()
     checks: tuple[Check, ...] = ()
 
-    def with_equal(self, first: tuple[int, int], second: tuple[int, int]) -> Conditions:
-        """Two dimensions must be equal too. Each is an input's index and an axis."""
-        origin = "axis {1} of input {0} must equal axis {3} of input {2}".format(*first, *second)
-        check = Check(len(self.steps), "==", len(self.steps) + 1, origin)
-        steps = Operation("input", *first), Operation("input", *second)
-        return Conditions((*self.steps, *steps), (*self.checks, check))
-
     def hold(self, shapes: Shapes) -> bool:
         """Overflow, division by 0 and a missing axis fail the checks that they reach."""
         values: list[int | None] = []
