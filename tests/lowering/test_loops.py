@@ -155,6 +155,8 @@ def test_a_loop_that_runs_zero_times_gives_tensorflows_answer(tmp_path):
     with support.counting() as counts:
         support.assert_close(*(support.call(m, requests[0]) for m in (converted, source)))
     assert counts.fallback_reasons == {"unsuited_sizes": 1}
+    with pytest.warns(tftrt_ext.TftrtWarning, match="a loop of zero steps. So it has no profile"):
+        support.converter_for(source).build(requests[:1])
 
 
 def _on_constants(x):

@@ -203,7 +203,7 @@ def _warn_of_missing_ranges(calibration: Calibration) -> None:
                 "them, or an engine node did not hold them when it was made"
             )
         elif not q.statistics.groups:
-            why = "the calibration data never reached this node"
+            why = "the calibration data never reached this node with sizes that an engine can take"
         else:
             why = "their inputs were always empty, or held NaN or infinity"
         warn(

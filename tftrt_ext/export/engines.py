@@ -24,8 +24,9 @@ def warn_of_unreached(segments: Sequence[Segment], *, quantized: bool) -> None:
         if not segment.profiles:
             floats = quantized and segment.precision not in ("INT8", "FP8")
             warn(
-                f"The data never reached {segment.name}, or only with empty tensors, so it has no "
-                f"profile{' and stays in float' if floats else ''}. Give data for each "
+                f"The data never reached {segment.name}, or only with empty tensors or sizes that "
+                "its ops leave to TensorFlow, such as a loop of zero steps. So it has no "
+                f"profile{' and stays in float' if floats else ''}. Give typical data for each "
                 "signature and branch."
             )
 
