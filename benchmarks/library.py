@@ -259,7 +259,10 @@ def _generator(size: Size) -> Any:
 def _lstm(package: str) -> Callable[[Size], Any]:
     def make(size: Size) -> Any:
         keras, units = importlib.import_module(package), min(size.width, 256)
-        layers = [keras.layers.LSTM(units, return_sequences=True), keras.layers.LSTM(units)]
+        # The model in half precision is for XLA, which cannot compile cuDNN's op.
+        is_half = keras.mixed_precision.global_policy().name != "float32"
+        settings = {"use_cudnn": False} if is_half and package == "keras" else {}
+        layers = [keras.layers.LSTM(units, return_sequences=x, **settings) for x in (True, False)]
         return keras.Sequential([keras.Input((None, 64)), *layers, keras.layers.Dense(16)])
 
     return make

@@ -1,8 +1,9 @@
 """Requests a second and their latency through Triton, for a converted model and its original.
 
-python -m benchmarks.triton [--model resnet50] [--precision INT8] [--clients 1 16] [--seconds 20]
+python -m benchmarks.triton WORK [--model hf_bert] [--clients 1 16] [--seconds 20]
 
-Both run in Triton's Python backend with the same config. It needs serving/triton-requirements.txt.
+WORK is the folder in which benchmarks.speed has left both. They run in Triton's Python backend with
+the same config, and get the smallest request. It needs serving/triton-requirements.txt.
 """
 
 import argparse
@@ -15,27 +16,18 @@ from pathlib import Path
 import numpy as np
 
 import tftrt_ext
-from benchmarks import library
+from benchmarks.speed import cases
 from serving import triton_client
 
-ROWS, LENGTH, WARM_SECONDS = (1, 16), 128, 5
 
-
-def publish(folder, name, size, precision):
-    """Gives the repository, with the models `converted` and `original`."""
-    source, repository = folder / "source", folder / "repository"
-    library.build(name, size).save(source)
-    converter = tftrt_ext.TrtGraphConverterV2(
-        source, precision_mode=precision, dynamic_shape_profile_strategy="Auto"
-    )
-    converter.convert()
-    converter.build([library.request(name, size, rows, LENGTH) for rows in ROWS])
-    converter.save(folder / "converted")
-    tftrt_ext.export_model(folder / "converted", repository, "triton", triton_backend="python")
+def publish(case, repository):
+    """As the models `converted` and `original`."""
+    converted = repository.with_name("converted")
+    shutil.copytree(case.path("ours-fp16"), converted)
+    tftrt_ext.export_model(converted, repository, "triton", triton_backend="python")
     skipped = shutil.ignore_patterns("saved_model")
     shutil.copytree(repository / "converted", repository / "original", ignore=skipped)
-    shutil.copytree(source, repository / "original/1/saved_model")
-    return repository
+    shutil.copytree(case.source, repository / "original/1/saved_model")
 
 
 def drive(server, model, request, clients, seconds):
@@ -56,23 +48,22 @@ def drive(server, model, request, clients, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", choices=library.NAMES, default="resnet50")
-    parser.add_argument("--tiny", action="store_true", help="small inputs and one layer, for a CPU")
-    parser.add_argument("--precision", default="INT8")
+    cases.add_arguments(parser)
+    parser.add_argument("--model", default="hf_bert")
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 16])
     parser.add_argument("--seconds", type=float, default=20)
     flags = parser.parse_args()
-    size = library.TINY if flags.tiny else library.FULL
-    request = library.request(flags.model, size, 1, LENGTH)
+    case = cases.converted_case(flags.model, flags)
+    (request,) = next(iter(case.workloads().values()))
     strict = {"TF_TRT_ALLOW_ENGINE_NATIVE_SEGMENT_EXECUTION": "false"}  # No fallback is timed.
     with tempfile.TemporaryDirectory(prefix="tftrt-") as folder:
-        repository = publish(Path(folder), flags.model, size, flags.precision)
+        publish(case, repository := Path(folder, "repository"))
         print(f"Engines run on {tftrt_ext.runtime.default_backend()}. Times are in ms.")
         print("| Model | Clients | Requests a second | Median | 99th percentile | Rows a batch |")
         with triton_client.serving(repository, **strict) as server:
             for clients in flags.clients:
                 for model in ("original", "converted"):
-                    drive(server, model, request, clients, WARM_SECONDS)
+                    drive(server, model, request, clients, flags.seconds / 2)
                     before = server.counters(model)
                     rate, latencies = drive(server, model, request, clients, flags.seconds)
                     batches = (server.counters(model) - before)["nv_inference_exec_count"]

@@ -30,7 +30,7 @@ def test_the_command_times_what_it_can_and_says_why_not_the_rest(tmp_path):
     assert status == 1 and list(workloads) == ["1x32", "2x64", "2x128"]
     for rows in workloads.values():
         assert "No module named 'no_such_package'" in rows.pop("torch")["problem"]
-        assert list(rows) == ["original", "xla", "ours-fp16"]
+        assert list(rows) == ["original", "xla", "ours-fp16", "ours-fp16-load"]
         assert all(row["queued_ms"] > 0 and row["waited_ms"] > 0 for row in rows.values()), rows
         assert rows["xla"]["error"] > 1e-9, "it did not compute in FP16"
     (engine,) = records["hf_bert"]["conversions"]["ours-fp16"]["engines"]
@@ -38,11 +38,15 @@ def test_the_command_times_what_it_can_and_says_why_not_the_rest(tmp_path):
     assert all(profile["plans"][0]["bytes"] for profile in engine["profiles"])
     assert "| hf_bert | 2x128 |" in (tmp_path / "table.md").read_text()
 
+    arguments = tmp_path / "work", "hf_bert", "--small", "--only", "load"
+    line = support.run_python("-m", "benchmarks.latency", *arguments).stdout
+    assert line.startswith("hf_bert 1x32 load") and "fallbacks=0 is_direct=1" in line
+
 
 def test_the_deadline_stops_what_is_not_built(tmp_path):
     status, records = run(tmp_path, "--deadline", "0")
     rows = records["hf_bert"]["workloads"]["1x32"]
-    assert status == 1 and len(rows) == 3
+    assert status == 1 and len(rows) == 4
     assert all("out of time" in row["problem"] for row in rows.values())
 
 
@@ -93,6 +97,16 @@ def test_a_wrong_answer_a_fallback_and_a_crash_get_no_figure():
         "- vit, 1, ceiling: answered wrongly, at a distance of nan",
         "- vit, 1, ours-fp32: fell back",
     ]
+
+
+def test_a_generator_may_tip_a_few_tokens_but_not_a_row():
+    right = np.arange(1.0, 401).reshape(4, 100)
+    tipped, wrong = right.copy(), right.copy()
+    tipped[0, -5:], wrong[1] = 3000, right[1] + 1
+    answers = {"original": right, "xla": tipped, "ours-fp16": wrong}
+    contenders = {n: Contender(Scripted(1), {"1": a}, {"1": 1}, {}, 0) for n, a in answers.items()}
+    rows = asyncio.run(measure.race(contenders, "1", 1, gives_tokens=True))
+    assert rows["xla"]["error"] == 0.0125 and "wrongly" in rows["ours-fp16"]["problem"]
 
 
 def test_a_fallback_counts_against_its_own_workload(tmp_path):

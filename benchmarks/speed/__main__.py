@@ -79,7 +79,8 @@ async def run(options):
 async def _record(case, contenders, rounds):
     workloads = {}
     for key in case.shapes():
-        rows = workloads[key] = await measure.race(contenders, key, rounds)
+        gives_tokens = case.model == library.GENERATOR
+        rows = workloads[key] = await measure.race(contenders, key, rounds, gives_tokens)
         times = ", ".join(f"{name} {row.get('queued_ms', '-')}" for name, row in rows.items())
         say(f"{case.name} {key}, queued ms: {times}")
     ready = {name: c for name, c in contenders.items() if not isinstance(c, str)}

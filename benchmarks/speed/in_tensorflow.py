@@ -19,8 +19,14 @@ _MOST_MEGABYTES = 10_000
 
 class Function(Runner):
     def __init__(self, function, batches, owner=None):
-        super().__init__([{k: tf.identity(v) for k, v in batch.items()} for batch in batches])
+        super().__init__(batches)
         self._function, self._owner = function, owner
+
+    def placed(self, batch):
+        return {name: tf.identity(array) for name, array in batch.items()}
+
+    def round_trip(self, batch):
+        return self.call({name: tf.constant(array) for name, array in batch.items()}, True)
 
     def call(self, request, wait):
         output = self._function(**request)["output"]
@@ -50,6 +56,19 @@ class Converted(Function):
         return times
 
 
+class Loaded(Converted):
+    """`tftrt_ext.load` takes and gives NumPy arrays, so every call waits."""
+
+    def placed(self, batch):
+        return batch
+
+    def round_trip(self, batch):
+        return self._function(**batch)["output"]
+
+    def call(self, request, wait):
+        return self.round_trip(request)
+
+
 class FromCpp(Runner):
     def __init__(self, folder, batches):
         from serving.loader import Loader
@@ -77,7 +96,8 @@ class FromCpp(Runner):
 
 def export(case, _name):
     """Writes the original. No contender, so it has no runners."""
-    tf.config.set_visible_devices([], "GPU")
+    if case.model != "lstm":  # Keras writes cuDNN's op into it only if it sees a GPU.
+        tf.config.set_visible_devices([], "GPU")
     partial = case.path("partial")
     library.build(case.model, case.size).save(partial)
     partial.rename(case.source)
@@ -111,6 +131,13 @@ def ours(case, name):
     backend = runtime.default_backend()
     facts = {"backend": backend and f"{backend} {runtime.backend_info(backend).version}"}
     return _saved(Converted, case.path(name), case), _facts() | facts
+
+
+def ours_loaded(case, name):
+    import tftrt_ext
+
+    model = tftrt_ext.load(case.path(name.removesuffix("-load")))
+    return {key: Loaded(model, batches) for key, batches in case.workloads().items()}, {}
 
 
 def ours_from_cpp(case, name):

@@ -12,8 +12,11 @@ _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 class Compiled(Runner):
     def __init__(self, function, batches, expected):
-        super().__init__([_tensors(batch, torch.float16) for batch in batches])
+        super().__init__(batches)
         self._function, self.expected = function, expected
+
+    def placed(self, batch):
+        return _tensors(batch, torch.float16)
 
     def call(self, request, wait):
         output = self._function(**request)
@@ -86,5 +89,6 @@ def _model(name, size):
 def _tensors(batch, floats):
     """An NHWC image, seen as NCHW, is in the channels-last format."""
     if "images" in batch:
-        return {"images": torch.from_numpy(batch["images"]).to(_DEVICE, floats).permute(0, 3, 1, 2)}
+        images = torch.from_numpy(batch["images"]).to(_DEVICE).to(floats)
+        return {"images": images.permute(0, 3, 1, 2)}
     return {name: torch.from_numpy(array).to(_DEVICE, torch.int64) for name, array in batch.items()}

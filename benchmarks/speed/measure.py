@@ -8,11 +8,13 @@ from benchmarks.speed.processes import Failure, say
 
 _LIMIT, _INT8_LIMIT = 1e-3, 1e-2
 """The largest distance from the right answer."""
+_TOKENS_LIMIT = 0.1
+"""The share that may differ. Rounding tips a near tie, and the tokens after it follow."""
 _WAITED_MS, _QUEUED_MS, _FEWEST_CALLS, _MOST_CALLS = 50, 120, 3, 250
 _PATIENCE = 60
 
 
-async def race(contenders, workload, rounds):
+async def race(contenders, workload, rounds, gives_tokens=False):
     """A row for each contender: its figures, or its problem."""
     ready = {name: c for name, c in contenders.items() if not isinstance(c, str)}
     rows = {name: {"problem": contenders[name]} for name in contenders if name not in ready}
@@ -31,7 +33,7 @@ async def race(contenders, workload, rounds):
 
     for name in list(turns):
         with dropping(name):
-            rows[name] = {"error": _checked(name, ready, workload)}
+            rows[name] = {"error": _checked(name, ready, workload, gives_tokens)}
     for _ in range(rounds):
         for name in list(turns):
             with dropping(name):
@@ -72,7 +74,7 @@ async def _turn(ask, stream):
     return await ask("waited", waited), await ask("queued", queued)
 
 
-def _checked(name, ready, workload):
+def _checked(name, ready, workload, gives_tokens):
     """Against the original, or XLA's program where the original did not run."""
     answers = ready[name].answers
     expected = answers.get(f"{workload} expected")
@@ -81,8 +83,10 @@ def _checked(name, ready, workload):
         if reference is None:
             raise Failure("there is no answer to compare with")
         expected = reference.answers[workload]
-    error = _distance(answers[workload], expected)
-    if not error <= (_INT8_LIMIT if "int8" in name else _LIMIT):
+    error, limit = _distance(answers[workload], expected), _INT8_LIMIT if "int8" in name else _LIMIT
+    if gives_tokens and error < np.inf:
+        error, limit = np.mean(answers[workload] != expected), _TOKENS_LIMIT
+    if not error <= limit:
         raise Failure(f"answered wrongly, at a distance of {error:.2g}")
     return _short(error)
 

@@ -67,9 +67,12 @@ class Preparation:
         for precision in self._precisions(case):
             name = f"ours-{precision}"
             jobs[name] = self._load(case, name, "ours", self._conversions[case, precision])
-        if case.name in options.cpp:
-            name = "ours-fp16-cpp"
-            jobs[name] = self._load(case, name, "ours_from_cpp", self._conversions[case, "fp16"])
+        routes = {"load": "ours_loaded"} | (
+            {"cpp": "ours_from_cpp"} if case.name in options.cpp else {}
+        )
+        for route, function in routes.items():
+            name = f"ours-fp16-{route}"
+            jobs[name] = self._load(case, name, function, self._conversions[case, "fp16"])
 
         async def outcome(name):
             try:

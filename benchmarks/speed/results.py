@@ -10,6 +10,10 @@ _RATIOS = {
     "Our FP32 / original": ("ours-fp32", "original"),
     "Our FP16 / our INT8": ("ours-fp16", "ours-int8"),
 }
+_WAITED_RATIOS = {
+    "XLA / load()": ("xla", "ours-fp16-load"),
+    "torch / load()": ("torch", "ours-fp16-load"),
+}
 
 
 def store(file, case, record):
@@ -43,14 +47,17 @@ def problems(records):
 def tables(records):
     """In Markdown."""
     names = dict.fromkeys(name for *_, rows in races(records) for name in rows)
-    ratios = {title: pair for title, pair in _RATIOS.items() if set(pair) <= set(names)}
+    ratios, waited_ratios = (
+        {title: pair for title, pair in pairs.items() if set(pair) <= set(names)}
+        for pairs in (_RATIOS, _WAITED_RATIOS)
+    )
     parts = [
         "Milliseconds for each queued call.",
         _table(records, {name: (name,) for name in names}, "queued_ms"),
         "Ratios of queued times. Ours is FP16 unless it says otherwise.",
         _table(records, ratios, "queued_ms"),
-        "Milliseconds for a call that is waited for.",
-        _table(records, {name: (name,) for name in names}, "waited_ms"),
+        "Milliseconds for a call that is waited for, from NumPy arrays to NumPy arrays.",
+        _table(records, {name: (name,) for name in names} | waited_ratios, "waited_ms"),
         "\n".join(f"- {problem}" for problem in problems(records)),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"

@@ -12,6 +12,7 @@ It needs only NumPy, since PyTorch's interpreter runs it too.
 import ctypes
 import gc
 import importlib
+import itertools
 import json
 import os
 import sys
@@ -28,23 +29,39 @@ _WARM_UP = 5
 class Runner:
     """A subclass has `call(request, wait)`, which gives the answer if it waits.
 
-    Requests are taken in turn. Times are milliseconds.
+    Requests are taken in turn. Times are milliseconds. A queued call finds its inputs on the
+    device, and a waited one starts from NumPy arrays.
     """
 
     expected = None
     """The right answers, where the weights are not the original's."""
 
-    def __init__(self, requests):
-        self.requests = requests
+    def __init__(self, batches):
+        self._batches, self.requests = batches, list(map(self.placed, batches))
+
+    def placed(self, batch):
+        return batch
+
+    def round_trip(self, batch):
+        return self.call(self.placed(batch), True)
 
     def answers(self):
         return [self.call(request, True) for request in self.requests]
 
     def waited(self, calls):
-        return [self._time([request]) for request in self._next(calls)]
+        stamps = [time.perf_counter()]
+        for batch in _in_turn(self._batches, calls):
+            self.round_trip(batch)
+            stamps.append(time.perf_counter())
+        return (np.diff(stamps) * 1000).tolist()
 
     def queued(self, calls):
-        return self._time(self._next(calls)) / calls
+        *earlier, last = _in_turn(self.requests, calls)
+        start = time.perf_counter()
+        for request in earlier:
+            self.call(request, False)
+        self.call(last, True)
+        return (time.perf_counter() - start) * 1000 / calls
 
     def kernels(self, calls):
         return kernels.profile(self, calls)
@@ -52,16 +69,9 @@ class Runner:
     def problem(self):
         return None
 
-    def _next(self, calls):
-        return [self.requests[index % len(self.requests)] for index in range(calls)]
 
-    def _time(self, requests):
-        *earlier, last = requests
-        start = time.perf_counter()
-        for request in earlier:
-            self.call(request, False)
-        self.call(last, True)
-        return (time.perf_counter() - start) * 1000
+def _in_turn(items, count):
+    return list(itertools.islice(itertools.cycle(items), count))
 
 
 def main(maker, name, encoded):
@@ -74,7 +84,8 @@ def main(maker, name, encoded):
     arrays = {}
     for workload, runner in runners.items():
         # The answers come last, from the CUDA graph where a contender records one.
-        runner.waited(_WARM_UP + 2 * len(runner.requests))
+        for turn in (runner.waited, runner.queued):
+            turn(_WARM_UP + 2 * len(runner.requests))
         arrays[workload] = np.concatenate(runner.answers())
         if runner.expected is not None:
             arrays[f"{workload} expected"] = np.concatenate(runner.expected)

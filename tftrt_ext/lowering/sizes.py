@@ -32,6 +32,13 @@ class Sizes:
         self._graph = graph
         self._computed: dict[Dim | Atom, Value] = {}
 
+    def rules_out_zero(self, size: Expr) -> bool:
+        """An input's own size is required to be positive: an empty input falls back anyway."""
+        if (atom := size.atom) and atom.kind == "size" and not atom.args[0].op:
+            self._graph.require(1, "<=", size)
+            return True
+        return size in self.never_zero
+
     def of(self, value: Value) -> list[Dim]:
         """The flat contents of an integer tensor that decides a shape."""
         self.read.add(value)

@@ -110,7 +110,7 @@ def reduce_mean(graph: Builder, x: Value, axes: Value, *, keep_dims: bool) -> Va
         count = graph.shapes.tensor(dims.product(sizes))
         return arrays.cast(truncate_divide(total, count), x.dtype)
     mean = _reduce("ReduceMean", x, _axes(x, axes), keep_dims, math.nan)
-    if all(isinstance(size, int) or size in graph.shapes.never_zero for size in sizes):
+    if all(isinstance(size, int) or graph.shapes.rules_out_zero(size) for size in sizes):
         return mean
     return arrays.where(graph.shapes.tensor(dims.product(sizes), "int32") > 0, mean, math.nan)
 
