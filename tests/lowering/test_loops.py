@@ -104,7 +104,8 @@ def test_the_original_ops_keep_their_cudnn_twins(tmp_path):
     assert before == after and min(after.values()) >= 2
 
 
-def test_a_keras_lstm_exported_on_a_gpu_is_one_engine(tmp_path, monkeypatch):
+@pytest.mark.parametrize("options", [{}, {"require_full_conversion": True}])
+def test_a_keras_lstm_exported_on_a_gpu_is_one_engine(options, tmp_path, monkeypatch):
     """Keras is made to write cuDNN's ops, which must answer as its own loops do."""
     layers = keras.layers
     model = keras.Sequential(
@@ -129,7 +130,7 @@ def test_a_keras_lstm_exported_on_a_gpu_is_one_engine(tmp_path, monkeypatch):
     source = support.save_function(tmp_path / "model", lambda x: model(x), SERIES, held=weights)
     assert "CudnnRNNV3" in {node.op for f in functions_of(source) for node in f.node_def}
 
-    converted = support.convert(source, require_full_conversion=True)
+    converted = support.convert(source, **options)
     with support.counting() as counts:
         (y,) = support.call(converted, x).values()
     np.testing.assert_allclose(y, expected, atol=1e-5)

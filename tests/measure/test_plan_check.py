@@ -28,18 +28,22 @@ def on_cpu(monkeypatch):
     monkeypatch.setattr(plan_check, "is_possible", lambda backend: True)
 
 
-def faulty():
+def faulty(**options):
     weak = Form(model(FAULTY, w=WEIGHTS, k=np.array([4])))
     profiles = batches(2), batches(4), batches(1, 8)
-    return dense(precision="FP16", forms={"weak": weak}, profiles=profiles)
+    return dense(precision="FP16", forms={"weak": weak}, profiles=profiles, **options)
 
 
 @pytest.mark.parametrize("real", [[], [[rows(2)]], [[rows(4)], [rows(7)]]])
-def test_only_the_plan_that_disagrees_is_refused(on_cpu, real):
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_only_the_plan_that_disagrees_is_refused(on_cpu, real, is_shared, monkeypatch):
+    """TensorRT 10 and later build a node's profiles as one plan."""
+    monkeypatch.setenv("TFTRT_EXT_SHARE_WEIGHTS", "1")
+    node = faulty(shares_weights=is_shared)
     with pytest.warns(TftrtWarning, match=r"profile \[4, 32\] .*refused: its output y differs"):
-        (built,) = engines.with_plans([faulty()], check=lambda s: plan_check.checked(s, real))
+        (built,) = engines.with_plans([node], check=lambda s: plan_check.checked(s, real))
     assert built.profiles == (batches(2), batches(1, 8))
-    assert [plan.profile for plan in built.plans] == [0, 1]
+    assert [(plan.profile, plan.index) for plan in built.plans] == [(0, 0), (1, 2 * is_shared)]
     assert [(c.profile, c.is_made_up) for c in built.records.plan_checks] == [
         (0, not real),
         (1, not real),

@@ -24,7 +24,8 @@ def extents(graph: Graph, names: Iterable[str]) -> Extents:
     found = {}
     for node in nodes:
         if node.name not in walk.reasons:
-            refs = (*node.inputs, *(Ref(node.name, port) for port in range(len(node.outputs))))
+            results = (Ref(node.name, port) for port in range(len(node.outputs)))
+            refs = (*node.inputs, *filter(walk.has, results))
             values = [walk.value(ref) for ref in refs if ref not in graph.constants]
             sizes = [size for value in values for size in (*value.shape, *_items(value))]
             found[node.name] = tracer.of(sizes)

@@ -58,6 +58,10 @@ class Walk:
                     ) from None
                 self.reasons[name] = str(reason)
 
+    def has(self, result: Ref) -> bool:
+        """A rule may leave out a result that nothing reads."""
+        return result in self._values
+
     def value(self, ref: Ref) -> Value:
         if ref not in self._values:
             if ref in self.graph.constants:

@@ -245,7 +245,8 @@ class IndexParser {
     });
     Each([&] {
       const size_t profile = IndexInto(segment.profiles);
-      const int32_t index = version_ >= 2 ? IndexInto(segment.profiles) : 0;
+      // The blob may hold profiles that the segment has dropped.
+      const int32_t index = version_ >= 2 ? Int(0, kMaxCount) : 0;
       segment.plans.push_back({profile, index, Text(), ReadBlob(kPlan)});
     });
     ReadBlob();  // The notes, which only Python reads.
