@@ -7,7 +7,7 @@ import onnx_ir as ir
 from tftrt_ext.precision import attention, integers, passes, quantize, softmax
 from tftrt_ext.precision.job import Job
 
-_plain_softmaxes = [passes.rewriting(softmax.Spelled), passes.rewriting(softmax.Shifted)]
+_plain_softmaxes = [*map(passes.rewriting, (softmax.Spelled, softmax.Shifted, softmax.Unsigned))]
 
 
 def plain_softmaxes(model: ir.Model, job: Job) -> bool:

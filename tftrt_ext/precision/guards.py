@@ -43,6 +43,7 @@ PIN = "float32"
 """The metadata of a node or an input that stays in FP32: the reason."""
 EXACT = "exact"
 """The metadata by which an earlier pass asks for exact inputs: the reason."""
+FOR_A_COMPARISON = "it leads to a comparison"
 
 HALF_MAX = 65504.0
 HALF_TINY = 2.0**-14
@@ -162,7 +163,7 @@ def _why_exact(node: ir.Node, facts: Facts) -> str | None:
         # Rounding keeps the sign, so a comparison with zero is safe.
         known = [array for value in operands(node) if (array := constant(value)) is not None]
         if not known or any(array.any() for array in known):
-            return node.metadata_props.get(EXACT, "it leads to a comparison")
+            return node.metadata_props.get(EXACT, FOR_A_COMPARISON)
     elif node.op_type in _NEED_EXACT_INPUTS:
         return f"it leads to {node.op_type}, which needs exact inputs"
     return node.metadata_props.get(EXACT)

@@ -17,9 +17,11 @@ from tftrt_ext.precision.editing import (
     FLOAT,
     INT32,
     REARRANGEMENTS,
+    RESHAPES,
     Editor,
     Ops,
     constant,
+    made_by,
     nodes_of,
     operand,
     operands,
@@ -29,6 +31,7 @@ from tftrt_ext.precision.job import Job
 from tftrt_ext.precision.passes import Mismatch
 
 _LARGEST_MULTIPLE = 2**20
+_EXACT = 2 * bounds.LARGEST_SIZE
 _DEPTH = 24
 
 
@@ -44,12 +47,31 @@ def compare_as_integers(model: ir.Model, job: Job) -> bool:
         return False
     editor, known = Editor(model, in_place=True), bounds.of(model)
     for node in wanting:
-        if all(known[x].peak <= 2 * bounds.LARGEST_SIZE for x in operands(node)):
+        if sum(known[x].peak > _EXACT for x in operands(node)) <= (node.op_type != "Cast"):
             with contextlib.suppress(Mismatch):
-                whole = [multiples(editor.before(node), x, 1.0, Job()) for x in operands(node)]
+                whole = [_saturated(editor.before(node), x, known) for x in operands(node)]
                 for index, value in enumerate(whole):
                     node.replace_input_with(index, value)
     return True
+
+
+def _saturated(ops: Ops, value: ir.Value, known: bounds.Bounds, depth: int = 6) -> ir.Value:
+    """As int32, where one term may have no bound, like a decoder's step. That term is cut off so
+    far out that it still decides a comparison, and cannot overflow."""
+    if known[value].peak <= _EXACT:
+        return multiples(ops, value, 1.0, Job())
+    if value.dtype == INT32:
+        return ops.Max(ops.Min(value, 2**30), -(2**30))
+    if depth and (node := made_by(value, "Cast", *RESHAPES)):
+        moved = _saturated(ops, operand(node, 0), known, depth - 1)
+        if node.op_type != "Cast":
+            moved = ops.like(node, moved)
+            moved.shape = value.shape
+        return moved
+    node = made_by(value, "Add", "Sub")
+    if not (depth and node and any(known[x].peak <= _EXACT for x in operands(node))):
+        raise Mismatch(f"{value.name} may be too large")
+    return ops.op(node.op_type, *(_saturated(ops, x, known, depth - 1) for x in operands(node)))
 
 
 def multiples(ops: Ops, value: ir.Value, unit: float, job: Job, depth: int = _DEPTH) -> ir.Value:

@@ -1,4 +1,7 @@
-"""Softmaxes that a model spells out, or guards against overflow, as the one op that does both."""
+"""Softmaxes that a model spells out, or guards against overflow, as the one op that does both.
+
+Also what its result needs no guard against.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ from typing import Any
 import onnx_ir as ir
 from onnxscript import rewriter
 
-from tftrt_ext.precision.editing import constant, rank_of
+from tftrt_ext.precision.editing import constant, made_by, rank_of
 
 
 def _over_rows(reduced: ir.Value) -> rewriter.MatchResult:
@@ -44,3 +47,19 @@ class Shifted(rewriter.RewriteRuleClassBase):
 
     def rewrite(self, op: Any, x: ir.Value, **_: Any) -> Any:
         return op.Softmax(x, axis=rank_of(x) - 1)
+
+
+class Unsigned(rewriter.RewriteRuleClassBase):
+    """Keras's argmax first replaces negative zeros, with ops that need FP32. A softmax has none."""
+
+    def pattern(self, op: Any, x: Any, tiny: Any) -> Any:
+        is_negative_zero = op.And(op.Equal(x, 0.0), op.Less(op.Reciprocal(x), 0.0))
+        return op.Where(is_negative_zero, tiny, x)
+
+    def check(self, op: Any, x: ir.Value, tiny: ir.Value) -> rewriter.MatchResult:
+        result = rewriter.MatchResult()
+        fits = made_by(x, "Softmax") is not None and not rank_of(tiny)
+        return result if fits else result.fail("it may hold negative zeros")
+
+    def rewrite(self, op: Any, x: ir.Value, **_: Any) -> Any:
+        return op.Identity(x)

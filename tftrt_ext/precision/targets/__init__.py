@@ -10,7 +10,15 @@ import onnx_ir as ir
 from tftrt_ext.precision import guards
 from tftrt_ext.precision.job import Job
 from tftrt_ext.precision.passes import Pass
-from tftrt_ext.precision.targets import clips, fused, loops, narrow, non_finite, tensorrt_8
+from tftrt_ext.precision.targets import (
+    clips,
+    fused,
+    loops,
+    narrow,
+    non_finite,
+    tensorrt_8,
+    tensorrt_8_kernels,
+)
 
 
 @dataclass(frozen=True)
@@ -37,7 +45,9 @@ TARGETS = (
         [
             tensorrt_8.scale_by_one_number,
             guards.pin(*guards.RULES),
-            tensorrt_8.raise_cubes,
+            tensorrt_8_kernels.release_selections,
+            tensorrt_8_kernels.approximate_gelus,
+            tensorrt_8_kernels.raise_cubes,
             tensorrt_8.spell_out_log_softmax,
             tensorrt_8.keep_foreign_residuals_apart,
             tensorrt_8.reduce_integers_exactly,

@@ -98,7 +98,7 @@ def use_attention_op(model: ir.Model, job: Job) -> bool:
         scale = scalar(factor)
         if not scale > 0:
             q, scale = ops.Mul(q, factor), 1.0
-        inputs = [q, _flipped(ops, k), v]
+        inputs = [q, flipped(ops, k), v]
         inputs += [] if parts.bias is None else [ops.with_rank(parts.bias, rank)]
         if rank == 3:
             inputs = [ops.Unsqueeze(x, np.array([1])) for x in inputs]
@@ -113,7 +113,8 @@ def use_attention_op(model: ir.Model, job: Job) -> bool:
     return True
 
 
-def _flipped(ops: Ops, x: ir.Value) -> ir.Value:
+def flipped(ops: Ops, x: ir.Value) -> ir.Value:
+    """With its last two axes exchanged."""
     node = made_by(x, "Transpose")
     order = list(node.attributes.get_ints("perm", ()) if node else range(rank_of(x)))
     return ops.Transpose(_untransposed(x), perm=[*order[:-2], order[-1], order[-2]])

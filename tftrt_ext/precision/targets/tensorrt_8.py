@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,6 @@ from tftrt_ext.precision.editing import (
     operand,
     operands,
     rank_of,
-    scalar,
 )
 from tftrt_ext.precision.job import Job
 from tftrt_ext.precision.targets import fused
@@ -67,27 +65,6 @@ def scale_by_one_number(model: ir.Model, job: Job) -> bool:
             ops.redefine("Mul", ops.MatMul(ops.Where(live, q, 0), k), scale)
             was_changed = True
     return was_changed
-
-
-class _Cube(rewriter.RewriteRuleClassBase):
-    """It fuses a tanh GELU into the product before it only if the cube is a power."""
-
-    def pattern(self, op: Any, x: Any, factor: Any) -> Any:
-        return op.Mul(op.Mul(op.Mul(x, x), x), factor)
-
-    def check(self, context: Any, x: ir.Value, factor: ir.Value) -> rewriter.MatchResult:
-        result = rewriter.MatchResult()
-        is_gelu = x.dtype == FLOAT and math.isclose(scalar(factor), 0.044715, rel_tol=1e-6)
-        is_pinned = any(guards.PIN in node.metadata_props for node in context.nodes)
-        return result if is_gelu and not is_pinned else result.fail("it is no plain GELU's cube")
-
-    def rewrite(self, op: Any, x: ir.Value, factor: ir.Value) -> Any:
-        cube = op.Pow(x, op.Constant(value=ir.tensor(np.float32(3))))
-        cube.type, cube.shape = x.type, x.shape
-        return op.Mul(cube, factor)
-
-
-raise_cubes = passes.rewriting(_Cube)
 
 
 class _ForeignResidual(rewriter.RewriteRuleClassBase):

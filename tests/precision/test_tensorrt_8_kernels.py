@@ -1,0 +1,78 @@
+"""TensorRT 8.6 gets the spellings for which it has fast kernels, and the answers stay."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests import nets, support
+from tests.precision import half
+
+
+def weak_ops(folder):
+    (segment,) = support.segments_of(folder)
+    return [node.op_type for node in segment.forms.get("weak", segment.forms["float"]).model.graph]
+
+
+def gelu_layer(folder, units, **options):
+    kernel = tf.constant(nets.normal(512, units) / 10)
+    source = support.save_function(
+        folder / "model", lambda x: {"y": tf.nn.gelu(x @ kernel + 0.1)}, tf.TensorSpec([None, 512])
+    )
+    x = nets.normal(64, 512)
+    converted = support.convert(source, [x], **options)
+    with support.counting() as counts:
+        y = support.call(converted, x)["y"]
+    counts.assert_on_engines(nodes=1)
+    return converted, np.abs(y - support.call(source, x)["y"]).max()
+
+
+def test_a_large_layers_gelu_is_the_tanh_form_for_8_6_alone(tmp_path):
+    converted, error = gelu_layer(tmp_path, 1024, precision_mode="FP16")
+    assert "Erf" not in weak_ops(converted) and error < 5e-4
+    (segment,) = support.segments_of(converted)
+    assert "Erf" in {node.op_type for node in segment.forms["strong"].model.graph}
+
+
+@pytest.mark.parametrize(
+    ("units", "options"),
+    [
+        (1024, {}),
+        (64, {"precision_mode": "FP16"}),
+        (1024, {"precision_mode": "FP16", "keep_float": ["*"]}),
+    ],
+)
+def test_any_other_gelu_stays_exact(units, options, tmp_path):
+    converted, error = gelu_layer(tmp_path, units, **options)
+    assert "Erf" in weak_ops(converted) and error < 2e-5
+
+
+@pytest.mark.parametrize(
+    ("before", "is_free"), [(tf.nn.softmax, True), (lambda y: y + 1000, False)]
+)
+def test_an_argmax_needs_fp32_only_after_arithmetic(before, is_free, tmp_path):
+    kernel = nets.weight(8, 8)
+    source = support.save_function(
+        tmp_path / "model",
+        lambda x: {"y": keras.ops.argmax(before(x @ kernel), 1)},
+        nets.ROWS,
+        kernel=kernel,
+    )
+    converted = support.convert(source, [x := nets.normal(6, 8)], precision_mode="FP16")
+    assert (not support.segments_of(converted)[0].forms["weak"].float32_nodes) == is_free
+    support.assert_same_on_engines(source, converted, [x], nodes=1)
+
+
+@pytest.mark.parametrize("step", [-(2**31), -2, 3, 4099, 2**31 - 1])
+def test_a_step_with_no_bound_is_compared_as_an_integer(step, tmp_path):
+    def serve(step, x):
+        rows, columns = (tf.range(tf.shape(x)[axis], dtype="float32") for axis in (0, 1))
+        shown = (rows + tf.cast(step, "float32"))[:, None] >= columns
+        return {"y": tf.where(shown, tf.nn.relu(x), -1.0)}
+
+    specs = tf.TensorSpec([], "int32", "step"), tf.TensorSpec([None, None], name="x")
+    source = support.save_function(tmp_path / "model", serve, *specs)
+    seen, batch = ({"step": np.int32(n), "x": np.ones((3, 4200), "float32")} for n in (1, step))
+    converted = support.convert(source, [seen], precision_mode="FP16")
+    assert not support.segments_of(converted)[0].forms["weak"].float32_nodes
+    support.assert_close(half.call(converted, batch), support.call(source, batch), atol=0)
