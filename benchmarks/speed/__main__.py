@@ -33,7 +33,7 @@ def parse(arguments):
     add("folder", type=Path)
     add("--work", type=Path, help="keeps models and logs for the next run [FOLDER/work]")
     models = ", ".join(library.NAMES)
-    add_cases("--cases", f"MODEL or MODEL:mixed, of {models}", cases.SHORT_LIST)
+    add_cases("--cases", f"MODEL, MODEL:mixed or MODEL:smallest, of {models}", cases.SHORT_LIST)
     add_cases("--fp32", "also convert these to FP32 [hub_bert]", ("hub_bert",))
     add_cases("--int8", "also convert these to INT8")
     add_cases("--ceiling", "also run these through tf2onnx and TensorRT's own API")

@@ -14,7 +14,7 @@ SHORT_LIST = (
     *("hf_bert", "hub_bert", "hub_gpt2", "hub_vit"),
     *("hf_bert:mixed", "hub_vit:mixed", "resnet50", "mobilenet_v2"),
 )
-NAMES = tuple(f"{model}{kind}" for model in library.NAMES for kind in ("", ":mixed"))
+NAMES = tuple(f"{model}{kind}" for model in library.NAMES for kind in ("", ":mixed", ":smallest"))
 
 # The commonest first, and more of them than a conversion has engines.
 _MIXED_TEXTS = [(1, 32), (1, 64), (4, 32), (4, 64), (1, 16), (1, 128), (16, 64), (4, 128)]
@@ -39,11 +39,15 @@ class Case:
 
     @property
     def model(self):
-        return self.name.removesuffix(":mixed")
+        return self.name.partition(":")[0]
+
+    @property
+    def kind(self):
+        return self.name.removeprefix(self.model)
 
     @property
     def is_mixed(self):
-        return self.name != self.model
+        return self.name.endswith(":mixed")
 
     @property
     def size(self):
@@ -54,7 +58,7 @@ class Case:
         return Path(self.work, f"{self.model}-{'small' if self.small else self.layers}")
 
     def path(self, artifact):
-        return Path(f"{self.source}{'-mixed' * self.is_mixed}.{artifact}")
+        return Path(f"{self.source}{self.kind.replace(':', '-')}.{artifact}")
 
     def shapes(self):
         """For each row of the table, the shapes of its requests: a batch size, and any length."""
@@ -73,6 +77,9 @@ class Case:
         return json.dumps(dataclasses.astuple(self))
 
     def _fixed(self):
+        return self._usual()[: 1 if self.kind == ":smallest" else None]
+
+    def _usual(self):
         if self.model in _OWN_SHAPES:
             return self._scaled(_OWN_SHAPES[self.model])
         if self._is_text():

@@ -59,8 +59,8 @@ class Preparation:
         options, jobs = self._options, {}
         jobs["original"] = self._load(case, "original", "original", self._exported(case))
         jobs["xla"] = self._worker(case, "xla", "in_tensorflow:xla")
-        if options.torch_python and case.name in _TORCH_TWINS:
-            twin = dataclasses.replace(case, name=_TORCH_TWINS[case.name])
+        if options.torch_python and case.model in _TORCH_TWINS and not case.is_mixed:
+            twin = dataclasses.replace(case, name=_TORCH_TWINS[case.model] + case.kind)
             jobs["torch"] = self._once(self._torch, twin)
         if case.name in options.ceiling:
             jobs["ceiling"] = self._ceiling(case)

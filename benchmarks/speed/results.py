@@ -29,7 +29,7 @@ def store(file, case, record):
 def races(records):
     """The model, the workload, and each contender's row."""
     return [
-        (case.removesuffix(":mixed"), workload, rows)
+        (case.partition(":")[0], workload, rows)
         for case, record in records.items()
         for workload, rows in record["workloads"].items()
     ]

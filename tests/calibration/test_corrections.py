@@ -109,6 +109,14 @@ def test_the_factors_beat_every_power_of_the_peaks():
     assert best < 0.8 * min(others)
 
 
+def test_tensorrt_8_gets_smoothed_weights_as_one_constant():
+    forms = calibrate(feed_forward(), TOKENS).forms
+    for form, expected in (("weak", [None, None]), ("strong", [None, "Mul"])):
+        products = [node for node in forms[form].model.graph if node.op_type == "MatMul"]
+        sources = [node.inputs[1].producer().inputs[0].producer().inputs[0] for node in products]
+        assert [x.producer() and x.producer().op_type for x in sources] == expected
+
+
 def test_merged_caches_make_the_same_corrections():
     parts, merged = [io.StringIO(), io.StringIO()], io.StringIO()
     for file, data in zip(parts, (TOKENS[:2], TOKENS[2:]), strict=True):

@@ -127,7 +127,9 @@ class _Model:
             for op in {node.op_type for node in segment.forms["float"].model.graph}:
                 if op in ("LayerNormalization", "LSTM", "GRU", "Scan"):
                     results.counts[f"engine nodes with {op}"] += 1
-            for error in segment.records.build_errors:
+            is_beyond_8_6 = has_gpu() and segment.needs_int64 and not segment.plans
+            results.counts["engine nodes that need TensorRT 10"] += is_beyond_8_6
+            for error in () if is_beyond_8_6 else segment.records.build_errors:
                 results.fault(self._owner(segment.name), error[:900])
         if self._is_half and self._builds and not has_gpu():
             for form in ("strong", "attention"):

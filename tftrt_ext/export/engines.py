@@ -95,7 +95,7 @@ def with_plans(
 def _layers(loaded: runtime.Loaded, segment: Segment, plan: Plan, backend: str | None) -> list[Any]:
     try:
         return runtime.inspect_plan(loaded, segment.name, plan, backend=backend)["Layers"]
-    except StateError:  # TensorRT-RTX builds plans where there is no GPU to load them on.
+    except StateError:  # As for TensorRT-RTX, which builds where there is no GPU to load on.
         return []
 
 

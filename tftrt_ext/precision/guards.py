@@ -362,3 +362,7 @@ RULES = (requested, exact, out_of_range, statistics, too_small, unknown_ops, loo
 def pins(model: ir.Model) -> dict[ir.Node | ir.Value, str]:
     items: list[ir.Node | ir.Value] = [*nodes_of(model), *model.graph.inputs]
     return {item: item.metadata_props[PIN] for item in items if PIN in item.metadata_props}
+
+
+def any_pinned(*nodes: ir.Node) -> bool:
+    return any(PIN in node.metadata_props for node in nodes)

@@ -162,7 +162,10 @@ def inspect_plan(loaded: Loaded, name: str, plan: Plan, *, backend: str | None =
     stored = plan.target.encode(), data, len(data), plan.index
     if not api.TftrtInspectPlan(key.encode(), *stored, chosen, gpu, text, error):
         raise StateError(f"cannot inspect the plan of {name}: {error}")
-    return json.loads(str(text), strict=False)  # TensorRT 8.6 leaves control characters in names.
+    try:
+        return json.loads(str(text), strict=False)  # 8.6 leaves control characters in names.
+    except ValueError:  # It may say nothing of a plan that holds several profiles.
+        raise StateError(f"TensorRT's inspector gives no account of the plan of {name}") from None
 
 
 def _prepare(backend: str | None) -> tuple[bytes, int | None]:

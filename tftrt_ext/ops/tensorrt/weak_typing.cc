@@ -89,7 +89,9 @@ void ConfigureWeakTyping(const TftrtSpec& spec, nv::INetworkDefinition& network,
         layer->setPrecision(nv::DataType::kFLOAT);
       }
       layer->setOutputType(0, nv::DataType::kFLOAT);
-      config.setFlag(nv::BuilderFlag::kPREFER_PRECISION_CONSTRAINTS);
+      // A mere preference lets it compute the FP32 layers of an FP32 graph in FP16.
+      config.setFlag(is_fp32 ? nv::BuilderFlag::kOBEY_PRECISION_CONSTRAINTS
+                             : nv::BuilderFlag::kPREFER_PRECISION_CONSTRAINTS);
     }
   }
 }

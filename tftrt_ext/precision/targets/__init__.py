@@ -17,6 +17,7 @@ from tftrt_ext.precision.targets import (
     narrow,
     non_finite,
     tensorrt_8,
+    tensorrt_8_attention,
     tensorrt_8_kernels,
 )
 
@@ -43,11 +44,15 @@ TARGETS = (
     Target(
         "weak",
         [
-            tensorrt_8.scale_by_one_number,
+            tensorrt_8_attention.scale_by_one_number,
+            tensorrt_8_attention.select_shown_scores,
             guards.pin(*guards.RULES),
+            tensorrt_8_attention.sum_for_one_query,
+            tensorrt_8_attention.merge_heads,
             tensorrt_8_kernels.release_selections,
             tensorrt_8_kernels.approximate_gelus,
             tensorrt_8_kernels.raise_cubes,
+            tensorrt_8.fold_smoothed_weights,
             tensorrt_8.spell_out_log_softmax,
             tensorrt_8.keep_foreign_residuals_apart,
             tensorrt_8.reduce_integers_exactly,

@@ -33,12 +33,14 @@ class _Parts(NamedTuple):
     bias: ir.Value | None
 
 
+def is_recognised(softmax: ir.Node) -> bool:
+    return softmax.metadata_props.get(attention.VERDICT) == attention.RECOGNISED
+
+
 def attentions(model: ir.Model) -> list[_Parts]:
     """Where the factor is the same along each row, so that the queries can take it."""
     found = []
-    for softmax in nodes_of(model, "Softmax"):
-        if softmax.metadata_props.get(attention.VERDICT) != attention.RECOGNISED:
-            continue
+    for softmax in filter(is_recognised, nodes_of(model, "Softmax")):
         x, bias = operand(softmax, 0), None
         if added := made_by(x, "Add"):
             x, bias = operands(added)

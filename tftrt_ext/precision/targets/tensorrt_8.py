@@ -23,7 +23,6 @@ from tftrt_ext.precision.editing import (
     rank_of,
 )
 from tftrt_ext.precision.job import Job
-from tftrt_ext.precision.targets import fused
 
 
 def float32_nodes(model: ir.Model) -> tuple[str, ...]:
@@ -52,19 +51,27 @@ def spell_out_log_softmax(model: ir.Model, job: Job) -> bool:
     return bool(found)
 
 
-def scale_by_one_number(model: ir.Model, job: Job) -> bool:
-    """Its fused attention is only trusted with that. Dead rows get queries of zero instead."""
+def fold_smoothed_weights(model: ir.Model, job: Job) -> bool:
+    """Outside its compiler it quantizes weights times factors in each request, at times wrongly.
+
+    A layer normalization draws a graph into the compiler, which folds them itself. That spares a
+    transformer's bundle a second copy of its weights.
+    """
+    if nodes_of(model, "LayerNormalization"):
+        return False
     editor, was_changed = Editor(model, in_place=True), False
-    for _, product, scaling, _ in fused.attentions(model):
-        if choice := made_by(operand(scaling, 1), "Where"):
-            ops, (q, k), (live, scale, _) = (
-                editor.before(scaling),
-                operands(product),
-                operands(choice),
-            )
-            ops.redefine("Mul", ops.MatMul(ops.Where(live, q, 0), k), scale)
+    for pair in nodes_of(model, "QuantizeLinear"):
+        node = made_by(operand(pair, 0), "Mul")
+        weights, factors = map(_folded, operands(node)) if node else (None, None)
+        if weights is not None and factors is not None:
+            pair.replace_input_with(0, editor.constant(f"{pair.name}/weights", weights * factors))
             was_changed = True
     return was_changed
+
+
+def _folded(x: ir.Value) -> np.ndarray | None:
+    array = constant(operand(cast, 0) if (cast := made_by(x, "Cast")) else x)
+    return None if array is None else np.asarray(array, np.float32)
 
 
 class _ForeignResidual(rewriter.RewriteRuleClassBase):

@@ -37,13 +37,15 @@ def configure(trt: Any, network: Any, config: Any, precision: str, float32_nodes
             Wiring(x.name in float32_nodes, _is_helper(x), _inputs(x), _outputs(x)) for x in layers
         ]
         layers = list(itertools.compress(layers, layers_of(wired)))
+    # A mere preference lets it compute the FP32 layers of an FP32 graph in FP16.
+    firmness = "OBEY" if precision == "FP32" else "PREFER"
     for layer in layers:
         if _gives(layer, trt.DataType.FLOAT) and layer.type.name not in _QUANTIZATION:
             # A cast's precision would be taken for its input's type.
             if layer.type.name not in ("CAST", "IDENTITY"):
                 layer.precision = trt.DataType.FLOAT
             layer.set_output_type(0, trt.DataType.FLOAT)
-            config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
+            config.set_flag(getattr(trt.BuilderFlag, f"{firmness}_PRECISION_CONSTRAINTS"))
 
 
 class Wiring(NamedTuple):

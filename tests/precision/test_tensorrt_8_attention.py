@@ -1,0 +1,63 @@
+"""Attention is spelled as TensorRT 8.6 needs it, and the answers stay."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests import nets, support
+from tests.lowering.test_loops import BACKENDS, use
+
+HEADS, SIZE, LENGTH = 2, 64, 12
+MASKINGS = {
+    "none": lambda scores, shown: tf.nn.softmax(scores),
+    "added": lambda scores, shown: tf.nn.softmax(scores + tf.where(shown, 0.0, -1e9)),
+    "twice": lambda scores, shown: (
+        tf.nn.softmax(tf.where(shown, scores, -1e9)) * tf.cast(shown, "float32")
+    ),
+}
+
+
+def save(folder, queries, masking):
+    def serve(k, m, q, v):
+        scores = tf.einsum("bqhd,bkhd->bhqk", q, k) / 8
+        return {"y": tf.einsum("bhqk,bkhd->bqhd", MASKINGS[masking](scores, m[:, None]), v)}
+
+    k, q, v = (
+        tf.TensorSpec([None, queries if name == "q" else LENGTH, HEADS, SIZE], name=name)
+        for name in "kqv"
+    )
+    mask = tf.TensorSpec([None, 1, LENGTH], "bool", "m")
+    return support.save_function(folder / "model", serve, k, mask, q, v)
+
+
+def request(rows, queries):
+    random = np.random.default_rng(rows)
+    k, v = random.standard_normal((2, rows, LENGTH, HEADS, SIZE), "float32")
+    shown = np.arange(LENGTH) < random.integers(1, LENGTH, (rows, 1, 1))
+    return {"k": k, "m": shown, "q": nets.normal(rows, queries, HEADS, SIZE), "v": v}
+
+
+def weak_nodes(folder, op_type):
+    (segment,) = support.segments_of(folder)
+    graph = segment.forms.get("weak", segment.forms["float"]).model.graph
+    return [node for node in graph if node.op_type == op_type]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("masking", "precision"), [("added", "FP16"), ("twice", "FP32")])
+def test_one_query_reads_each_rows_own_mask(masking, precision, backend, tmp_path, monkeypatch):
+    use(backend, monkeypatch)
+    source, batch = save(tmp_path, 1, masking), request(4, 1)
+    converted = support.convert(source, [batch], precision_mode=precision)
+    assert not weak_nodes(converted, "MatMul")
+    atol = 0.01 if precision == "FP16" else 1e-5
+    support.assert_same_on_engines(source, converted, [batch], nodes=1, atol=atol)
+
+
+@pytest.mark.parametrize(("masking", "rank"), [("none", 3), ("added", 4)])
+def test_heads_join_the_batch_only_where_that_fuses(masking, rank, tmp_path):
+    source, batches = save(tmp_path, 5, masking), [request(rows, 5) for rows in (1, 4, 3)]
+    converted = support.convert(source, batches[:2], precision_mode="FP16")
+    (softmax,) = weak_nodes(converted, "Softmax")
+    assert softmax.attributes.get_int("axis") == rank - 1
+    support.assert_same_on_engines(source, converted, batches, nodes=1, atol=0.01)
