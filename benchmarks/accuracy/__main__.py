@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -12,7 +13,6 @@ import numpy as np
 import tftrt_ext
 from benchmarks.accuracy import answer, inspection, models, samples
 from tftrt_ext import bundle
-from tftrt_ext.core.segments import Segment
 
 _COLUMNS = (
     "Model | Conversion | Backend | Nodes | Quantized multiply-adds | Top-1 agreement | "
@@ -20,7 +20,7 @@ _COLUMNS = (
 )
 
 _CLEAR_MARGIN = 1.0
-_PARTS = ("test", "validation", "unfamiliar")
+_PARTS = ("test", "validation", "unfamiliar", "wide")
 _TEXTS = {"distilbert": samples.sentence_batches, "minilm": samples.query_batches}
 
 
@@ -44,10 +44,10 @@ def parse() -> argparse.Namespace:
 
 
 def data(name: str, images: Path | None, parts: list[str]) -> dict[str, samples.Batches]:
-    """By part, with "calibration". Only photographs have an unfamiliar part."""
+    """By part, with "calibration". Only photographs have an unfamiliar and a wide part."""
     parts = ["calibration", *parts]
     if name in _TEXTS:
-        return {part: _TEXTS[name](part) for part in parts if part != "unfamiliar"}
+        return {part: _TEXTS[name](part) for part in parts if part not in ("unfamiliar", "wide")}
     crops = np.load(images) if images else samples.photographs()
     return {part: samples.image_batches(crops[part], name) for part in parts}
 
@@ -71,12 +71,6 @@ def figures(actual: np.ndarray, expected: np.ndarray) -> list[str]:
 
 def row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def quantized_share(segments: list[Segment]) -> str:
-    total = sum(segment.records.multiply_adds for segment in segments)
-    part = sum(segment.records.quantized_multiply_adds for segment in segments)
-    return f"{part / total:.1%}" if total else ""
 
 
 def measure(name: str, options: argparse.Namespace, scratch: Path) -> list[str]:
@@ -127,7 +121,7 @@ def measure(name: str, options: argparse.Namespace, scratch: Path) -> list[str]:
             (file,) = (converted / "assets").glob("*.tftrt")
             segments = list(bundle.read(file).segments)
             actual, backend = answer.in_new_process(converted, test, scratch)
-            share = quantized_share(segments)
+            share = inspection.quantized_share(segments)
             rows([label, backend, len(segments), share], actual, seconds)
             if result := segments[0].records.budget:
                 shown = {key: value for key, value in vars(result).items() if key != "sensitivity"}
@@ -144,7 +138,11 @@ def measure(name: str, options: argparse.Namespace, scratch: Path) -> list[str]:
         peers = baseline.Peers(source, calibration, scratch)
         for label, quantize in peers.entrants(options.baseline, options.modelopt).items():
             start = time.perf_counter()
-            quantize()
+            try:
+                quantize()
+            except subprocess.CalledProcessError as error:
+                remarks.append(f"{name}, {label}: exit status {error.returncode}\n{error.stderr}")
+                continue
             seconds = f"{time.perf_counter() - start:.0f}"
             rows([label, "onnxruntime", 1, f"{peers.share():.1%}"], peers.answers(test), seconds)
     return remarks

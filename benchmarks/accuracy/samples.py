@@ -1,7 +1,7 @@
 """Real photographs and short reviews, in parts.
 
 "test" shares no photograph and no clause with the others. Defaults are chosen on "validation".
-"unfamiliar" has only photographs. No choice may be made on it, so that it stays a fair check.
+"unfamiliar" and "wide" have only photographs. No choice may be made on them, or on "test".
 """
 
 from __future__ import annotations
@@ -17,11 +17,14 @@ from benchmarks.accuracy.models import EMBEDDING_MODEL, QUERY_LENGTH, TEXT_MODEL
 Batches = list[dict[str, np.ndarray]]
 
 _CALIBRATED = "astronaut coffee china hubble_deep_field camera immunohistochemistry"
+_TESTED = "chelsea rocket stereo_motorcycle flower retina coins"
+_UNFAMILIAR = "grace_hopper grass text microaneurysms"
 _PHOTOGRAPHS = {
     "calibration": (64, _CALIBRATED),
-    "test": (192, "chelsea rocket stereo_motorcycle flower retina coins"),
+    "test": (192, _TESTED),
     "validation": (96, f"{_CALIBRATED} brick cell clock gravel moon page"),
-    "unfamiliar": (96, "grace_hopper grass text microaneurysms"),
+    "unfamiliar": (96, _UNFAMILIAR),
+    "wide": (960, f"{_TESTED} {_UNFAMILIAR}"),
 }
 # A model wrote these. They carry no labels: the measure is agreement with the original.
 _CLAUSES = (
@@ -80,7 +83,18 @@ _QUERIES = {
 
 
 def photographs() -> dict[str, np.ndarray]:
-    """Seeded 224 x 224 crops, as uint8, of the photographs that three libraries ship."""
+    rng = np.random.default_rng(0)
+    return {part: _crops(count, names, rng) for part, (count, names) in _PHOTOGRAPHS.items()}
+
+
+def of_one_kind(count: int, seed: int) -> np.ndarray:
+    """Crops of the calibration and the test photographs together, in a random order."""
+    rng = np.random.default_rng(seed)
+    return rng.permutation(_crops(count, f"{_CALIBRATED} {_TESTED}", rng))
+
+
+def _crops(count: int, names: str, rng: np.random.Generator) -> np.ndarray:
+    """224 x 224, as uint8, of photographs that three libraries ship."""
     import skimage.data
     from matplotlib.cbook import get_sample_data
     from PIL import Image
@@ -94,18 +108,13 @@ def photographs() -> dict[str, np.ndarray]:
         pixels = getattr(skimage.data, name)()
         return Image.fromarray(pixels[0] if isinstance(pixels, tuple) else pixels).convert("RGB")
 
-    rng = np.random.default_rng(0)
-    crops = {}
-    for part, (count, names) in _PHOTOGRAPHS.items():
-        images = [load(name) for name in names.split()]
-        found = []
-        for index in range(count):
-            image = images[index % len(images)]
-            side = int(min(image.size) * rng.uniform(0.5, 1))
-            left, top = (int(rng.integers(0, size - side + 1)) for size in image.size)
-            found.append(image.crop((left, top, left + side, top + side)).resize((224, 224)))
-        crops[part] = np.stack(found)
-    return crops
+    images, found = [load(name) for name in names.split()], []
+    for index in range(count):
+        image = images[index % len(images)]
+        side = int(min(image.size) * rng.uniform(0.5, 1))
+        left, top = (int(rng.integers(0, size - side + 1)) for size in image.size)
+        found.append(image.crop((left, top, left + side, top + side)).resize((224, 224)))
+    return np.stack(found)
 
 
 def image_batches(crops: np.ndarray, model: str, size: int = 8) -> Batches:
