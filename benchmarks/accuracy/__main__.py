@@ -36,6 +36,7 @@ def parse() -> argparse.Namespace:
     add("--algorithms", nargs="+", default=[None], help="calibration algorithms to compare")
     add("--max-error", type=float, help="the error budget for INT8")
     add("--metric", help="what the budget measures, such as top1")
+    add("--keep-float", nargs="+", default=(), help="patterns, or none to quantize every layer")
     add("--baseline", action="store_true", help="also run ONNX Runtime's quantize_static")
     add("--modelopt", type=Path, help="also run Model Optimizer, with this Python")
     add("--optimization-level", type=int, default=0)
@@ -108,6 +109,7 @@ def measure(name: str, options: argparse.Namespace, scratch: Path) -> list[str]:
                 calibration_algorithm=algorithm,
                 # The algorithms share one pass over the data. A budget must hold batches out.
                 calibration_cache=None if budget else scratch / "cache.json",
+                keep_float=options.keep_float,
                 max_error=budget,
                 error_metric=options.metric if budget else None,
             )

@@ -3,56 +3,22 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 
 from tftrt_ext import progress
 from tftrt_ext.calibration import sensitivity
 from tftrt_ext.calibration.sensitivity import Answers, LayerId
+from tftrt_ext.calibration.simulation import Simulation
 from tftrt_ext.calibration.state import Calibration
 from tftrt_ext.core.records import BudgetResult, Evidence, TaskResult
-from tftrt_ext.data.batches import Batch
 from tftrt_ext.data.labels import labels_of
 from tftrt_ext.errors import InputError, cause_of, warn
-from tftrt_ext.measure import choice, runs
-from tftrt_ext.measure.estimates import Estimate, Tally, rows_of
-from tftrt_ext.measure.staged import Hook
+from tftrt_ext.measure import choice
+from tftrt_ext.measure.estimates import Estimate, Tally
 from tftrt_ext.measure.tasks import Tasks
-from tftrt_ext.precision.quantize import quantize
 
 _PRUNING_TRIALS = 40
 _RANKED_EXAMPLES = 16
-
-
-class _Simulation:
-    """The whole model on some batches, with any of its layers in float, on ONNX Runtime."""
-
-    def __init__(self, calibration: Calibration, batches: Sequence[tuple[str, Batch]]) -> None:
-        self._calibration, self._batches = calibration, batches
-        names = [q.name for q in calibration.quantizations]
-        self._hooks: dict[str, Hook] = dict.fromkeys(names, runs.original_ops)
-        self._layers: dict[str, tuple[str, ...]] = dict.fromkeys(names, ())
-        self.expected = [calibration.staged.call(*at, self._hooks) for at in batches]
-
-    def answers(self, moved: Collection[LayerId], examples: float = math.inf) -> Answers:
-        """For each signature, until it has had that many examples."""
-        calibration = self._calibration
-        for q in calibration.quantizations:
-            chosen = q.choice({layer for segment, layer in moved if segment == q.name})
-            if chosen.layers != self._layers[q.name]:
-                # This frees the last session before the next is made.
-                self._hooks[q.name], self._layers[q.name] = runs.original_ops, chosen.layers
-                if chosen.layers:
-                    model = quantize(q.model, chosen, calibration.settings.precision)
-                    self._hooks[q.name] = runs.simulated(q.segment, model)
-        answers: Answers = []
-        counts: Counter[str] = Counter()
-        for (key, batch), expected in zip(self._batches, self.expected, strict=True):
-            if counts[key] < examples:
-                counts[key] += rows_of(batch)
-                answers.append((key, expected, calibration.staged.call(key, batch, self._hooks)))
-        return answers
 
 
 def check_metrics(calibration: Calibration) -> None:
@@ -60,7 +26,7 @@ def check_metrics(calibration: Calibration) -> None:
     request = calibration.settings.error_metric
     if calibration.searches and calibration.data and choice.by_output(request):
         batches = list(dict(calibration.data).items())  # One for each signature.
-        answers = _Simulation(calibration, batches).answers(_all(calibration))
+        answers = Simulation(calibration, batches).answers(_all(calibration))
         _estimates(calibration, answers, partly=False)
 
 
@@ -73,7 +39,7 @@ def on_labels(calibration: Calibration) -> tuple[TaskResult, ...]:
     if not (batches := [(key, batch) for key, batch in batches if labels_of(batch)]):
         return ()
     try:
-        answers = _Simulation(calibration, batches).answers(())
+        answers = Simulation(calibration, batches).answers(())
     except Exception as error:  # ONNX Runtime's errors share no other base.
         warn(f"The accuracy on the labels could not be measured: {cause_of(str(error))}")
         return ()
@@ -117,7 +83,7 @@ def _search(calibration: Calibration) -> BudgetResult:
     assert settings.max_error is not None
     limit = float(settings.max_error)
     batches, held_out = calibration.held_out()
-    simulation, layers = _Simulation(calibration, batches), _all(calibration)
+    simulation, layers = Simulation(calibration, batches), _all(calibration)
 
     @functools.cache
     def trial(moved: frozenset[LayerId]) -> dict[str, Estimate]:

@@ -241,6 +241,7 @@ def _encode(entry: CachedSegment) -> dict[str, Any]:
         "shapes": list(seen.shapes.items()),
         "peaks": seen.peaks,
         "coarseness": seen.coarseness,
+        "fragile": sorted(seen.fragile),
         "groups": [
             [key, {name: [h.first, _pack(h.counts, "<i8"), h.peak] for name, h in group.items()}]
             for key, group in seen.groups.items()
@@ -302,4 +303,5 @@ def _decode(entry: dict[str, Any]) -> Statistics:
             for name, (count, *parts) in entry["channels"].items()
         },
         entry["coarseness"],
+        set(entry.get("fragile", ())),
     )

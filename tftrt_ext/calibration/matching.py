@@ -84,6 +84,8 @@ def statistics_of(segment: Segment, stored: Cache) -> Statistics:
         )
         seen = entries[index].statistics
         result.peaks[name] = seen.peaks[old]
+        if old in seen.fragile:
+            result.fragile.add(name)
         for key, group in seen.groups.items():
             if name in measured and old in group:
                 result.groups.setdefault(((index,), *key), {})[name] = group[old]

@@ -9,7 +9,7 @@ from typing import Any
 from tftrt_ext import precision
 from tftrt_ext.calibration import budget, matching, steps
 from tftrt_ext.calibration.quantization import NO_RANGE, Quantization
-from tftrt_ext.calibration.settings import Settings
+from tftrt_ext.calibration.settings import NO_LAYER, Settings
 from tftrt_ext.calibration.state import Calibration
 from tftrt_ext.core.records import BudgetResult, LiveSettings
 from tftrt_ext.core.segments import Segment
@@ -163,7 +163,8 @@ def _write_cache(calibration: Calibration, segments: Sequence[Segment]) -> None:
 
 def _warn_of_idle_patterns(segments: Sequence[Segment], settings: Settings) -> None:
     for pattern in settings.keep_float:
-        if not any(layers.matching(s.forms["float"].model, [pattern]) for s in segments):
+        matches = (layers.matching(s.forms["float"].model, [pattern]) for s in segments)
+        if pattern != NO_LAYER and not any(matches):
             warn(
                 f"keep_float: {pattern!r} matches no converted node's name or op type. "
                 "A pattern must match a whole name, as '*/dense_1/*' does."

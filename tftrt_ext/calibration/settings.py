@@ -15,6 +15,9 @@ from tftrt_ext.core.segments import PRECISIONS
 from tftrt_ext.errors import InputError
 from tftrt_ext.measure import choice
 
+NO_LAYER = "none"
+"""In `keep_float`: leave no layer in float for accuracy's sake unasked."""
+
 
 @dataclass(frozen=True)
 class Settings:

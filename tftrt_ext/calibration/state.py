@@ -34,6 +34,8 @@ class Calibration:
         self.data: Data | None = None
         self.is_checked = False
         """Whether the caller will check the result, and so wants batches held out."""
+        self.sample: list[tuple[str, Batch]] = []
+        """The first few batches that this build calibrated on."""
         self._hold_out: HoldOut | None = None
 
     @property

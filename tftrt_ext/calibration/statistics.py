@@ -161,9 +161,12 @@ class Statistics:
     groups: dict[Shapes, dict[str, Histogram]] = field(default_factory=dict)
     channels: dict[str, Channels] = field(default_factory=dict)
     coarseness: int = 0
+    fragile: set[str] = field(default_factory=set)
+    """The tensors that are better read in float. See `first_layers.py`."""
 
     def merge(self, other: Statistics) -> None:
         self.shapes.update(other.shapes)
+        self.fragile |= other.fragile
         for name, peak in other.peaks.items():
             self.peaks[name] = max(peak, self.peaks.get(name, 0.0))
         for name, moments in other.channels.items():

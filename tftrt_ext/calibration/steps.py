@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 
-from tftrt_ext.calibration import algorithms, budget, equalization, gpu, smoothing
+from tftrt_ext.calibration import algorithms, budget, equalization, first_layers, gpu, smoothing
 from tftrt_ext.calibration.observer import Observer, Probe
 from tftrt_ext.calibration.quantization import NO_RANGE, Quantization
 from tftrt_ext.calibration.state import Calibration, Step
@@ -28,6 +28,7 @@ def observe(calibration: Calibration) -> None:
     def after(key: str, batch: Batch) -> None:
         if histograms:
             has_content.update(bool(array.any()) for array in batch.values() if array.size)
+            first_layers.remember(calibration, key, batch)
         for observer in observers.values():
             observer.drain()
 
@@ -83,6 +84,7 @@ STEPS: list[Step] = [
     choose_layers,
     equalization.equalize,
     smoothing.smooth,
+    first_layers.spare,
     budget.meet,
 ]
 
