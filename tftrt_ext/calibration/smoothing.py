@@ -30,7 +30,13 @@ def smooth(calibration: Calibration) -> None:
                 products.setdefault(name_of(layer.data), []).append(layer)
         for name, found in products.items():
             seen = None if name in q.trained else q.channels.get(name)
-            if seen and seen.is_finite and (best := _best(found, seen, q.ranges[name])):
+            if not (seen and seen.is_finite):
+                continue
+            # The largest values of a sequence belong to the few tokens that all others attend to.
+            # Clipping them is cheap for the tensor, but not for the model's outputs.
+            if calibration.settings.range_algorithm == "mse" and len(found[0].data.shape or ()) > 2:
+                q.ranges[name] = max(q.ranges[name], float(seen.peak.max()))
+            if best := _best(found, seen, q.ranges[name]):
                 q.smoothing[name] = best
 
 
