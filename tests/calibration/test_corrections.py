@@ -80,6 +80,16 @@ def test_a_gelu_gets_an_offset(bias):
     assert max(errors(segment, TOKENS[0])) < 0.8 * min(errors(plain, TOKENS[0]))
 
 
+def test_the_one_large_token_of_a_sequence_is_not_clipped():
+    net = Net([None, 1024, 16])
+    original, data = net.segment(net.dense("x", 16, 16)), batches(64, 1024, 16)
+    data[0][0, 0, :2] = 7
+    segment = calibrate(original, data)
+    assert segment.records.ranges["x"] < 6  # As the least squared error would have it.
+    first = [run(segment, form, data[0])[0, 0] for form in ("weak", "float")]
+    assert relative_error(*first) < 0.02
+
+
 def test_rounding_errors_cancel_only_where_neighbours_are_alike(monkeypatch):
     net = Net([None, 16, 32, 32])
     original = net.segment(net.conv("x", 16, 16, 5))

@@ -1,4 +1,4 @@
-"""The first convolutions stay in float where they make much of the error, and only there."""
+"""The first layers stay in float where they do much harm for little work, and only there."""
 
 import io
 
@@ -54,6 +54,18 @@ def test_layers_that_do_no_more_harm_than_others_are_quantized():
 
 def test_no_more_than_a_tenth_of_the_work_is_spared():
     assert not in_float(calibrate(network(depth=4), faint()))
+
+
+def test_the_trials_do_not_grow_with_the_depth_or_the_data(monkeypatch):
+    rows, measure = [], first_layers._error
+
+    def counted(answers):
+        rows.append(sum(len(expected["output_0"]) for _, expected, _ in answers))
+        return measure(answers)
+
+    monkeypatch.setattr(first_layers, "_error", counted)
+    assert "stem" in in_float(calibrate(network(depth=100), faint(40)))
+    assert rows == [16] * 11
 
 
 def test_a_loose_budget_takes_nothing_back():

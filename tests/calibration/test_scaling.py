@@ -17,7 +17,8 @@ def calls_to_convert(folder, layers):
 
     source = support.save_function(folder / str(layers), serve, tf.TensorSpec([None, 8, 8, 16]))
     with cProfile.Profile() as profile:
-        converter = support.converter_for(source, precision_mode="INT8")
+        # A shallow model needs no trials of its first layers. Their own test bounds their number.
+        converter = support.converter_for(source, precision_mode="INT8", keep_float="none")
         converter.build([nets.normal(2, 8, 8, 16)])
     return pstats.Stats(profile).total_calls
 

@@ -26,7 +26,7 @@ def check_metrics(calibration: Calibration) -> None:
     request = calibration.settings.error_metric
     if calibration.searches and calibration.data and choice.by_output(request):
         batches = list(dict(calibration.data).items())  # One for each signature.
-        answers = Simulation(calibration, batches).answers(_all(calibration))
+        answers = Simulation(calibration, batches).answers(calibration.quantized())
         _estimates(calibration, answers, partly=False)
 
 
@@ -47,15 +47,6 @@ def on_labels(calibration: Calibration) -> tuple[TaskResult, ...]:
     for (key, batch), (_, before, after) in zip(batches, answers, strict=True):
         tasks.add(key, batch, before, after)
     return tasks.results(held_out=held_out and calibration.budget is not None)
-
-
-def _all(calibration: Calibration) -> dict[LayerId, int]:
-    """The layers that are quantized so far, with their multiply-adds."""
-    return {
-        (q.name, at.name): q.work.get(at.name, 0)
-        for q in calibration.quantizations
-        for at in q.chosen()
-    }
 
 
 def meet(calibration: Calibration) -> None:
@@ -83,7 +74,7 @@ def _search(calibration: Calibration) -> BudgetResult:
     assert settings.max_error is not None
     limit = float(settings.max_error)
     batches, held_out = calibration.held_out()
-    simulation, layers = Simulation(calibration, batches), _all(calibration)
+    simulation, layers = Simulation(calibration, batches), calibration.quantized()
 
     @functools.cache
     def trial(moved: frozenset[LayerId]) -> dict[str, Estimate]:

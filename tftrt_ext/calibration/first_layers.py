@@ -1,20 +1,21 @@
-"""Leave a network's first convolutions in float, where they make much of INT8's error.
+"""Leave in float those of a network's first layers that do much harm for little work.
 
-They have little of the work, but every later layer amplifies their noise. Whether that matters
-differs from one network to the next, so it is tried on a few examples. The finding joins the
-statistics, and so reaches the cache.
+Every later layer amplifies their noise. Whether that matters differs from one network to the next,
+so it is tried on a few examples. The finding joins the statistics, and so reaches the cache.
 """
 
 from __future__ import annotations
 
-import bisect
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from tftrt_ext import progress
 from tftrt_ext.calibration.quantization import Quantization
-from tftrt_ext.calibration.sensitivity import Answers
+from tftrt_ext.calibration.sensitivity import Answers, LayerId
 from tftrt_ext.calibration.settings import NO_LAYER
 from tftrt_ext.calibration.simulation import Simulation
 from tftrt_ext.calibration.state import Calibration
@@ -22,15 +23,29 @@ from tftrt_ext.data.batches import Batch
 from tftrt_ext.measure import metrics
 from tftrt_ext.measure.estimates import rows_of
 from tftrt_ext.precision.editing import name_of
-from tftrt_ext.precision.layers import Layer
 
-REASON = "the first layers make much of the error"
+REASON = "it does much harm for little work"
 _EXAMPLES = 16
+_MOST_TRIED = 8
+# Shares of the multiply-adds.
+_FIRST = 0.15
 _MOST_IN_FLOAT = 0.1
-# Layers in float cost time, so the error must be one that matters, and must fall by this factor.
-_HARMLESS = 1e-3
-_WORTHWHILE_GAIN = 1.5
-_NEARLY_AS_GOOD = 1.25
+_LEAST_SEGMENT = 0.2
+# Float costs time. So the error must be one that matters, each layer must make a fair part of it,
+# and together they must take enough of it away.
+_HARMLESS = 3e-4
+_LEAST_HARM = 0.04
+_LEAST_HARM_FOR_WORK = 2.0
+_MOST_LEFT = 0.85
+
+
+class _Readers(NamedTuple):
+    """The layers that read one tensor. It escapes rounding only if all of them are in float."""
+
+    q: Quantization
+    tensor: str
+    layers: frozenset[LayerId]
+    work: float
 
 
 def remember(calibration: Calibration, key: str, batch: Batch) -> None:
@@ -44,44 +59,43 @@ def spare(calibration: Calibration) -> None:
     settings = calibration.settings
     if settings.precision != "INT8" or NO_LAYER in settings.keep_float:
         return
-    if calibration.sample:
-        _find(calibration)
+    for found in _fragile(calibration) if calibration.sample else ():
+        found.q.statistics.fragile.add(found.tensor)
     for q in calibration.quantizations:
         fragile = q.statistics.fragile - q.trained.keys()
         q.in_float |= {layer.name: REASON for layer in q.chosen() if layer.data.name in fragile}
 
 
-def _find(calibration: Calibration) -> None:
-    candidates = [(q, *found) for q in calibration.quantizations for found in _leading(q)]
-    candidates.sort(key=lambda candidate: candidate[2])
-    if not candidates:
-        return
-    # A signature may fix its batch size, and so refuse the shorter batches.
-    for batches in ([(key, _cut(batch)) for key, batch in calibration.sample], calibration.sample):
-        try:
-            count = _best_count(len(candidates), _trials(calibration, batches, candidates))
-        except Exception:  # TensorFlow's and ONNX Runtime's errors share no other base.
-            continue
-        for q, tensor, _ in candidates[:count]:
-            q.statistics.fragile.add(tensor)
-        return
+def _fragile(calibration: Calibration) -> list[_Readers]:
+    total = sum(sum(q.work.values()) for q in calibration.quantizations)
+    quantized = calibration.quantized()
+    room = sum(quantized.values()) / (total or 1) - (1 - _MOST_IN_FLOAT)
+    first = (readers for q in calibration.quantizations for readers in _first(q, total))
+    if not (candidates := [readers for readers in first if 0 < readers.work <= room]):
+        return []
+    with progress.bar(None, "Trying the first layers", unit="trial") as bar:
+
+        def error(simulation: Simulation, moved: Collection[LayerId]) -> float:
+            bar.update()
+            return _error(simulation.answers(moved))
+
+        # A signature may fix its batch size, and so refuse the shorter batches.
+        for batches in ([(key, _cut(x)) for key, x in calibration.sample], calibration.sample):
+            with contextlib.suppress(Exception):  # ONNX Runtime's errors share no other base.
+                trial = functools.partial(error, Simulation(calibration, batches))
+                return _choose(trial, set(quantized), candidates, room)
+    return []
 
 
-def _leading(q: Quantization) -> list[tuple[str, float]]:
-    """The first convolutions' inputs, each with the share of work in float up to its readers."""
-    readers: dict[str, list[Layer]] = {}
+def _first(q: Quantization, total: int) -> Iterator[_Readers]:
+    by_tensor: dict[str, list[str]] = {}
     for layer in q.chosen():
-        readers.setdefault(name_of(layer.data), []).append(layer)
-    total = sum(q.work.values())
-    in_float = total - sum(q.work.get(layer.name, 0) for layer in q.chosen())
-    found = []
-    for tensor, layers in readers.items() if total else ():
-        in_float += sum(q.work.get(layer.name, 0) for layer in layers)
-        is_open = tensor not in q.trained and all(layer.is_convolution for layer in layers)
-        if not is_open or in_float > _MOST_IN_FLOAT * total:
-            break
-        found.append((tensor, in_float / total))
-    return found
+        by_tensor.setdefault(name_of(layer.data), []).append(layer.name)
+    own, passed = sum(q.work.values()), 0
+    for tensor, names in list(by_tensor.items())[:_MOST_TRIED]:
+        passed += (work := sum(q.work.get(name, 0) for name in names))
+        if own > _LEAST_SEGMENT * total and passed <= _FIRST * own and tensor not in q.trained:
+            yield _Readers(q, tensor, frozenset((q.name, name) for name in names), work / total)
 
 
 def _cut(batch: Batch) -> Batch:
@@ -89,32 +103,28 @@ def _cut(batch: Batch) -> Batch:
     return {name: array[:_EXAMPLES] for name, array in batch.items()} if has_rows else batch
 
 
-def _trials(
-    calibration: Calibration,
-    batches: Sequence[tuple[str, Batch]],
-    candidates: Sequence[tuple[Quantization, str, float]],
-) -> Callable[[int], float]:
-    """The error, by how many of the candidates are read in float."""
-    simulation = Simulation(calibration, batches)
+def _choose(
+    error: Callable[[Collection[LayerId]], float],
+    quantized: set[LayerId],
+    candidates: list[_Readers],
+    room: float,
+) -> list[_Readers]:
+    """`error` is the model's, with the given layers in float."""
+    whole = error(())
 
-    @functools.cache
-    def error(count: int) -> float:
-        moved = [
-            (q.name, layer.name)
-            for q, tensor, _ in candidates[:count]
-            for layer in q.chosen()
-            if layer.data.name == tensor
-        ]
-        return _error(simulation.answers(moved))
+    def helps(spared: Sequence[_Readers]) -> bool:
+        moved = {layer for readers in spared for layer in readers.layers}
+        return bool(moved) and error(moved) <= _MOST_LEFT * whole
 
-    return error
-
-
-def _best_count(most: int, error: Callable[[int], float]) -> int:
-    if error(0) <= _HARMLESS or error(most) * _WORTHWHILE_GAIN > error(0):
-        return 0
-    enough = error(most) * _NEARLY_AS_GOOD
-    return bisect.bisect_left(range(most), True, 1, key=lambda count: error(count) <= enough)
+    if whole <= _HARMLESS or not helps(candidates):
+        return []
+    harm = {at: error(quantized - at.layers) / whole for at in candidates}
+    chosen = []
+    for at in sorted(candidates, key=lambda at: -harm[at] / at.work):
+        if harm[at] >= max(_LEAST_HARM, _LEAST_HARM_FOR_WORK * at.work) and at.work <= room:
+            chosen.append(at)
+            room -= at.work
+    return chosen if helps(chosen) else []
 
 
 def _error(answers: Answers) -> float:

@@ -8,6 +8,7 @@ from typing import Any
 
 from tftrt_ext.calibration.cache import Cache, TensorRTRanges
 from tftrt_ext.calibration.quantization import Quantization
+from tftrt_ext.calibration.sensitivity import LayerId
 from tftrt_ext.calibration.settings import Settings
 from tftrt_ext.core.records import BudgetResult
 from tftrt_ext.core.segments import Segment
@@ -41,6 +42,14 @@ class Calibration:
     @property
     def searches(self) -> bool:
         return self.settings.max_error is not None and self.budget is None
+
+    def quantized(self) -> dict[LayerId, int]:
+        """The layers that are quantized so far, with their multiply-adds."""
+        return {
+            (q.name, at.name): q.work.get(at.name, 0)
+            for q in self.quantizations
+            for at in q.chosen()
+        }
 
     def run(self, hooks: Mapping[str, Hook], label: str, **options: Any) -> None:
         """One pass over the data, less the batches that the result is measured on."""
