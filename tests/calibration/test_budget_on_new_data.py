@@ -73,3 +73,18 @@ def test_the_summary_gives_the_evidence_and_the_tasks_accuracy(tmp_path):
     summary = " ".join(support.summary_of(converter).split())
     assert "16 held-out examples: too few to say that it holds on new data" in summary
     assert "accuracy 100% before and" in summary and "on 16 labelled examples held out" in summary
+
+
+def test_the_verdict_speaks_of_the_metric_that_was_named(tmp_path):
+    kernel = nets.weight(32, 16)
+
+    def serve(x):
+        return {"embedding": x @ kernel, "logits": x @ kernel + 100 * tf.one_hot(0, 16)}
+
+    source = support.save_function(
+        tmp_path / "m", serve, tf.TensorSpec([None, 32], name="x"), k=kernel
+    )
+    options = {"precision_mode": "INT8", "max_error": 0.02, "error_metric": "top1"}
+    converter = support.converter_for(source, **options)
+    converter.build(batches(32, 32, count=20))
+    assert "was met: share of labels changed 0," in " ".join(support.summary_of(converter).split())

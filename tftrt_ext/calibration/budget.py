@@ -102,12 +102,12 @@ def _search(calibration: Calibration) -> BudgetResult:
             elif error(()) > max(error(ranked), limit):
                 moved = ranked
         reached = trial(frozenset(moved))
-    output, worst = max(reached.items(), key=lambda item: item[1].error)
+    output, worst = _headline(reached, settings.error_metric, limit)
     weakest = min(reached.values(), key=lambda found: found.examples / found.needed(limit))
     return BudgetResult(
         max_error=limit,
         metric=worst.metric,
-        initial_error=error(()),
+        initial_error=_headline(trial(frozenset()), settings.error_metric, limit)[1].error,
         error=worst.error,
         met=worst.error <= limit,
         moved=tuple(moved),
@@ -123,6 +123,17 @@ def _search(calibration: Calibration) -> BudgetResult:
             weakest.examples,
             weakest.needed(limit),
         ),
+    )
+
+
+def _headline(
+    found: dict[str, Estimate], request: choice.MetricChoice, limit: float
+) -> tuple[str, Estimate]:
+    """The worst output. While all are within the limit, one whose metric was named comes first."""
+    named = choice.by_output(request).values()
+    return max(
+        found.items(),
+        key=lambda item: (item[1].error > limit or item[1].metric in named, item[1].error),
     )
 
 

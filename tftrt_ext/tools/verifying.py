@@ -218,7 +218,8 @@ class _Check:
         """One request shows a fault in FP32 or FP16, but 8 bits err by the example."""
         if self.criteria.metrics is not None or self._converted.tolerance >= TOLERANCES["INT8"]:
             counts = [(found.examples, found.needed(self.limit(found))) for found in estimates]
-            for examples, needed in sorted(c for c in counts if c[0] < c[1])[:1]:
+            if lacking := [count for count in counts if count[0] < count[1]]:
+                examples, needed = min(lacking, key=lambda count: count[0] / count[1])
                 yield (
                     f"{examples} example(s) are too few to say how new data will fare: "
                     f"that takes {needed}"
