@@ -5,7 +5,15 @@ from __future__ import annotations
 import contextlib
 import math
 
-from tftrt_ext.calibration import algorithms, budget, equalization, first_layers, gpu, smoothing
+from tftrt_ext.calibration import (
+    algorithms,
+    budget,
+    equalization,
+    first_layers,
+    gpu,
+    headroom,
+    smoothing,
+)
 from tftrt_ext.calibration.observer import Observer, Probe
 from tftrt_ext.calibration.quantization import NO_RANGE, Quantization
 from tftrt_ext.calibration.state import Calibration, Step
@@ -84,6 +92,7 @@ STEPS: list[Step] = [
     choose_layers,
     equalization.equalize,
     smoothing.smooth,
+    headroom.widen,
     first_layers.spare,
     budget.meet,
 ]
