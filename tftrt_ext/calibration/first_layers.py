@@ -111,20 +111,20 @@ def _choose(
 ) -> list[_Readers]:
     """`error` is the model's, with the given layers in float."""
     whole = error(())
-
-    def helps(spared: Sequence[_Readers]) -> bool:
-        moved = {layer for readers in spared for layer in readers.layers}
-        return bool(moved) and error(moved) <= _MOST_LEFT * whole
-
-    if whole <= _HARMLESS or not helps(candidates):
+    if whole <= _HARMLESS or (rest := error(_layers(candidates))) > _MOST_LEFT * whole:
         return []
-    harm = {at: error(quantized - at.layers) / whole for at in candidates}
+    harm = {at: error(quantized - at.layers) for at in candidates}
     chosen = []
     for at in sorted(candidates, key=lambda at: -harm[at] / at.work):
-        if harm[at] >= max(_LEAST_HARM, _LEAST_HARM_FOR_WORK * at.work) and at.work <= room:
+        # Beside the other layers' error, since one very harmful layer would hide the next.
+        if harm[at] > rest * max(_LEAST_HARM, _LEAST_HARM_FOR_WORK * at.work) and at.work <= room:
             chosen.append(at)
             room -= at.work
-    return chosen if helps(chosen) else []
+    return chosen if chosen and error(_layers(chosen)) <= _MOST_LEFT * whole else []
+
+
+def _layers(spared: Sequence[_Readers]) -> set[LayerId]:
+    return {layer for readers in spared for layer in readers.layers}
 
 
 def _error(answers: Answers) -> float:
