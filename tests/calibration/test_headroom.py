@@ -34,6 +34,20 @@ def test_a_bounded_tensor_gets_no_room_beyond_its_bound():
     assert 127 * scales(segment)["layer13", 0] == pytest.approx(0.5)
 
 
+def test_a_model_of_tokens_gets_no_room():
+    net = Net([None, 8], dtype=np.int32)
+    net.dtype = np.dtype(np.float32)
+    x = net.op("Gather", net.weights(100, 16, fan_in=1), "x")
+    for index in range(14):
+        x = net.op("Elu", net.dense(x, 16, 16, name=f"layer{index}"))
+    ids = [np.arange(96, dtype=np.int32).reshape(12, 8)]
+    found = [
+        scales(calibrate(net.segment(x), ids, algorithm=name, keep_float="none"))["layer13", 0]
+        for name in ("mse", "minmax")
+    ]
+    assert found[0] == pytest.approx(found[1])
+
+
 def test_another_algorithm_is_taken_at_its_word():
     segment = calibrate(chain("Elu"), DATA, algorithm="minmax", keep_float="none")
     assert rooms(segment) == pytest.approx([1] * 14)

@@ -2,6 +2,7 @@
 
 The first layers answer to edges and colours, which any data has, and their rounding does the most
 harm. Later ones answer to particular things, so a new subject takes them well past their peaks.
+Text models are left alone: on text of another kind, room cost them more than it saved.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ _ROOM = 1.75
 # A product's input with both signs is mostly a norm's result, which varies less.
 _ROOM_IF_TWO_SIDED = 1.25
 _ONE_SIDED = 0.25
+_IDS = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL)
 
 
 def widen(calibration: Calibration) -> None:
@@ -48,9 +50,9 @@ def _widen(q: Quantization) -> None:
 
 
 def _depths(model: ir.Model, products: set[ir.Node]) -> dict[ir.Value, int]:
-    """For each tensor, the most layers on a path to it."""
-    depths: dict[ir.Value, int] = {}
+    """The most layers on a path to each tensor, from any input that does not hold ids."""
+    depths = {value: 0 for value in model.graph.inputs if value.dtype not in _IDS}
     for node in model.graph:
-        reached = max((depths.get(value, 0) for value in operands(node)), default=0)
-        depths.update(dict.fromkeys(node.outputs, reached + (node in products)))
+        if reached := [depths[value] for value in operands(node) if value in depths]:
+            depths.update(dict.fromkeys(node.outputs, max(reached) + (node in products)))
     return depths
