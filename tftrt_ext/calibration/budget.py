@@ -3,56 +3,22 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 
 from tftrt_ext import progress
 from tftrt_ext.calibration import sensitivity
 from tftrt_ext.calibration.sensitivity import Answers, LayerId
+from tftrt_ext.calibration.simulation import Simulation
 from tftrt_ext.calibration.state import Calibration
 from tftrt_ext.core.records import BudgetResult, Evidence, TaskResult
-from tftrt_ext.data.batches import Batch
 from tftrt_ext.data.labels import labels_of
 from tftrt_ext.errors import InputError, cause_of, warn
-from tftrt_ext.measure import choice, runs
-from tftrt_ext.measure.estimates import Estimate, Tally, rows_of
-from tftrt_ext.measure.staged import Hook
+from tftrt_ext.measure import choice
+from tftrt_ext.measure.estimates import Estimate, Tally
 from tftrt_ext.measure.tasks import Tasks
-from tftrt_ext.precision.quantize import quantize
 
 _PRUNING_TRIALS = 40
 _RANKED_EXAMPLES = 16
-
-
-class _Simulation:
-    """The whole model on some batches, with any of its layers in float, on ONNX Runtime."""
-
-    def __init__(self, calibration: Calibration, batches: Sequence[tuple[str, Batch]]) -> None:
-        self._calibration, self._batches = calibration, batches
-        names = [q.name for q in calibration.quantizations]
-        self._hooks: dict[str, Hook] = dict.fromkeys(names, runs.original_ops)
-        self._layers: dict[str, tuple[str, ...]] = dict.fromkeys(names, ())
-        self.expected = [calibration.staged.call(*at, self._hooks) for at in batches]
-
-    def answers(self, moved: Collection[LayerId], examples: float = math.inf) -> Answers:
-        """For each signature, until it has had that many examples."""
-        calibration = self._calibration
-        for q in calibration.quantizations:
-            chosen = q.choice({layer for segment, layer in moved if segment == q.name})
-            if chosen.layers != self._layers[q.name]:
-                # This frees the last session before the next is made.
-                self._hooks[q.name], self._layers[q.name] = runs.original_ops, chosen.layers
-                if chosen.layers:
-                    model = quantize(q.model, chosen, calibration.settings.precision)
-                    self._hooks[q.name] = runs.simulated(q.segment, model)
-        answers: Answers = []
-        counts: Counter[str] = Counter()
-        for (key, batch), expected in zip(self._batches, self.expected, strict=True):
-            if counts[key] < examples:
-                counts[key] += rows_of(batch)
-                answers.append((key, expected, calibration.staged.call(key, batch, self._hooks)))
-        return answers
 
 
 def check_metrics(calibration: Calibration) -> None:
@@ -60,7 +26,7 @@ def check_metrics(calibration: Calibration) -> None:
     request = calibration.settings.error_metric
     if calibration.searches and calibration.data and choice.by_output(request):
         batches = list(dict(calibration.data).items())  # One for each signature.
-        answers = _Simulation(calibration, batches).answers(_all(calibration))
+        answers = Simulation(calibration, batches).answers(calibration.quantized())
         _estimates(calibration, answers, partly=False)
 
 
@@ -73,7 +39,7 @@ def on_labels(calibration: Calibration) -> tuple[TaskResult, ...]:
     if not (batches := [(key, batch) for key, batch in batches if labels_of(batch)]):
         return ()
     try:
-        answers = _Simulation(calibration, batches).answers(())
+        answers = Simulation(calibration, batches).answers(())
     except Exception as error:  # ONNX Runtime's errors share no other base.
         warn(f"The accuracy on the labels could not be measured: {cause_of(str(error))}")
         return ()
@@ -81,15 +47,6 @@ def on_labels(calibration: Calibration) -> tuple[TaskResult, ...]:
     for (key, batch), (_, before, after) in zip(batches, answers, strict=True):
         tasks.add(key, batch, before, after)
     return tasks.results(held_out=held_out and calibration.budget is not None)
-
-
-def _all(calibration: Calibration) -> dict[LayerId, int]:
-    """The layers that are quantized so far, with their multiply-adds."""
-    return {
-        (q.name, at.name): q.work.get(at.name, 0)
-        for q in calibration.quantizations
-        for at in q.chosen()
-    }
 
 
 def meet(calibration: Calibration) -> None:
@@ -117,7 +74,7 @@ def _search(calibration: Calibration) -> BudgetResult:
     assert settings.max_error is not None
     limit = float(settings.max_error)
     batches, held_out = calibration.held_out()
-    simulation, layers = _Simulation(calibration, batches), _all(calibration)
+    simulation, layers = Simulation(calibration, batches), calibration.quantized()
 
     @functools.cache
     def trial(moved: frozenset[LayerId]) -> dict[str, Estimate]:
@@ -145,12 +102,12 @@ def _search(calibration: Calibration) -> BudgetResult:
             elif error(()) > max(error(ranked), limit):
                 moved = ranked
         reached = trial(frozenset(moved))
-    output, worst = max(reached.items(), key=lambda item: item[1].error)
+    output, worst = _headline(reached, settings.error_metric, limit)
     weakest = min(reached.values(), key=lambda found: found.examples / found.needed(limit))
     return BudgetResult(
         max_error=limit,
         metric=worst.metric,
-        initial_error=error(()),
+        initial_error=_headline(trial(frozenset()), settings.error_metric, limit)[1].error,
         error=worst.error,
         met=worst.error <= limit,
         moved=tuple(moved),
@@ -166,6 +123,17 @@ def _search(calibration: Calibration) -> BudgetResult:
             weakest.examples,
             weakest.needed(limit),
         ),
+    )
+
+
+def _headline(
+    found: dict[str, Estimate], request: choice.MetricChoice, limit: float
+) -> tuple[str, Estimate]:
+    """The worst output. While all are within the limit, one whose metric was named comes first."""
+    named = choice.by_output(request).values()
+    return max(
+        found.items(),
+        key=lambda item: (item[1].error > limit or item[1].metric in named, item[1].error),
     )
 
 
