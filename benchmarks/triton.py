@@ -7,6 +7,7 @@ the same config, and get the smallest request. It needs serving/triton-requireme
 """
 
 import argparse
+import json
 import shutil
 import tempfile
 import time
@@ -28,6 +29,8 @@ def publish(case, repository):
     skipped = shutil.ignore_patterns("saved_model")
     shutil.copytree(repository / "converted", repository / "original", ignore=skipped)
     shutil.copytree(case.source, repository / "original/1/saved_model")
+    settings = repository / "original/1/settings.json"  # Only engines gain from padded batches.
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"pad_to": []}))
 
 
 def drive(server, model, request, clients, seconds):
