@@ -139,7 +139,11 @@ def convert(
     error_quantile: Quantile = None,
     keep_float: Annotated[
         list[str] | None,
-        Option(metavar="PATTERN", help="Node names or an op type to leave in float. May repeat."),
+        Option(
+            metavar="PATTERN",
+            help="Node names or an op type to leave in float. May repeat. "
+            "With 'none', INT8 quantizes even the first layers.",
+        ),
     ] = None,
     keep_in_tensorflow: Annotated[
         list[str] | None,
