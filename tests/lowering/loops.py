@@ -84,6 +84,11 @@ LOOPS = [
         STATE,
         Sizes(lambda b, h, w: h),
     ),
+    Case(
+        "a branch that compares a size with itself",
+        lambda x: tf.cond(tf.shape(x)[1] != tf.shape(-x)[1], lambda: x[:, :1], lambda: x * 2),
+        SERIES,
+    ),
 ]
 
 

@@ -350,11 +350,27 @@ def branches(d, x):
         tf.identity,
         tf.zeros_like,
         lambda x: x[:1] * 2,
+        lambda x: tf.tanh(x) - 1,
     ]
     ways = [d.pick(*options) for _ in range(3)]
-    number = d.pick(
-        lambda x: tf.shape(x)[axis] % 3, lambda x: tf.cast(tf.reduce_max(x) > 1, "int32")
+    compare = d.pick(tf.equal, tf.not_equal, tf.less, tf.less_equal, tf.greater, tf.greater_equal)
+    other = d.pick(
+        lambda x: tf.shape(-x)[axis],
+        lambda x: tf.shape(tf.concat([x, x], axis))[axis],
+        lambda x: tf.shape(x)[axis] - 1,
+        lambda x: tf.shape(x)[axis] // 2,
+        lambda x: tf.shape(x)[-1],
+        lambda x: 0,
     )
+    number = d.pick(
+        lambda x: tf.shape(x)[axis] % 3,
+        lambda x: tf.cast(tf.reduce_max(x) > 1, "int32"),
+        lambda x: tf.shape(x)[-1] % 4 - 1,
+    )
+    if d.chance():
+        return lambda x: tf.cond(
+            compare(tf.shape(x)[axis], other(x)), lambda: ways[0](x), lambda: ways[1](x)
+        )
     if d.chance():
         return lambda x: tf.switch_case(number(x), [lambda f=f: f(x) for f in ways])
     return lambda x: tf.cond(number(x) > 0, lambda: ways[0](x), lambda: ways[1](x))

@@ -17,6 +17,7 @@ from tftrt_ext.calibration import algorithms
 from tftrt_ext.calibration.cache import Cache, CachedSegment
 from tftrt_ext.calibration.observer import channel_axes
 from tftrt_ext.calibration.statistics import Statistics
+from tftrt_ext.core.graph import OTHER_NAMES
 from tftrt_ext.core.profiles import Shapes
 from tftrt_ext.core.records import BudgetResult, Origin, parse
 from tftrt_ext.core.segments import Segment
@@ -160,6 +161,7 @@ def _aliases(model: ir.Model) -> dict[str, list[str]]:
         while node := made_by(chain[-1], *_SAME_VALUES):
             chain.append(operand(node, 0))
         names = [name_of(value) for value in chain]
+        names[-1:-1] = (n for x in chain for n in x.metadata_props.get(OTHER_NAMES, "").split())
         found[name] = [alias for alias in names if _TENSORFLOW_NAME.fullmatch(alias)] or names[-1:]
     return found
 

@@ -12,6 +12,8 @@ Shape = tuple[int | None, ...]
 
 PARTS = "parts"
 """The attribute of a node that stands for several, such as a loop with its lists: a `Function`."""
+OTHER_NAMES = "tf_names"
+"""The metadata of a lowered tensor that is also a branch's result: those names, with spaces."""
 
 
 class Ref(NamedTuple):

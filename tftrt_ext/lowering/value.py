@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tftrt_ext.core.graph import Node, Shape
+from tftrt_ext.core.graph import OTHER_NAMES, Node, Shape
 from tftrt_ext.lowering.dims import Dim
 
 if TYPE_CHECKING:
@@ -80,6 +80,10 @@ class Value:
     def scalar(self) -> Any:
         """The number, if this is a constant of one element, and otherwise None."""
         return self.const.item() if self.const is not None and self.const.size == 1 else None
+
+    def answers_to(self, name: str) -> None:
+        """Note another of TensorFlow's names for it, by which a calibration cache may know it."""
+        self.metadata[OTHER_NAMES] = " ".join([*self.metadata.get(OTHER_NAMES, "").split(), name])
 
     def __repr__(self) -> str:
         return f"<{self.op or 'Value'} {self.dtype}{list(self.shape)}>"

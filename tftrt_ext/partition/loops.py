@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from tftrt_ext import lowering
 from tftrt_ext.core.graph import PARTS, Graph, Node, Region
-from tftrt_ext.partition import roles
+from tftrt_ext.partition import branches, roles
 from tftrt_ext.savedmodel import tf1_loops
 from tftrt_ext.savedmodel.analysis import Analysis
 from tftrt_ext.savedmodel.flat import Flat
@@ -42,7 +42,7 @@ def with_wholes(
 
 
 def _gathered(analysis: Analysis, wholes: Wholes, wish: Wish) -> tuple[Analysis, dict[str, str]]:
-    names = wholes.main_nodes(analysis)
+    names = wholes.main_nodes(analysis) + branches.on_sizes(analysis, wholes.library)
     if not names:
         return analysis, {}
     trial = wholes.gathered(analysis, names)
@@ -89,9 +89,9 @@ def moving_slices(graph: Graph, carried: Collection[str]) -> dict[str, str]:
     return found
 
 
-def reason(broken: str | None, is_stepped: bool) -> str:
+def reason(node: Node, broken: str | None, is_stepped: bool) -> str:
     """Why a loop or a branch stays in TensorFlow, and what becomes of its functions."""
-    if broken is None:
+    if broken is None or not roles.is_heavy(node):
         return "control flow runs in TensorFlow; its bodies are converted"
     rest = "its body is converted" if is_stepped else LIGHT
     return f"the loop cannot go into an engine whole ({broken}); {rest}"

@@ -16,13 +16,13 @@ from tftrt_ext.core.races import Race
 from tftrt_ext.core.records import Records
 from tftrt_ext.core.segments import EngineOptions, Segment
 from tftrt_ext.lowering import exactness
-from tftrt_ext.partition import assertions, loops, refusing, roles, settling
+from tftrt_ext.partition import assertions, branches, loops, refusing, roles, settling
 from tftrt_ext.partition.regions import Terms, computing, partition
 from tftrt_ext.partition.sharing import share_sizes
 from tftrt_ext.savedmodel import control_flow, xla
 from tftrt_ext.savedmodel.analysis import Analysis, analyse
 from tftrt_ext.savedmodel.entry import Entry, Layout
-from tftrt_ext.savedmodel.flat import Flat
+from tftrt_ext.savedmodel.flat import Flat, Op
 from tftrt_ext.savedmodel.folding import Folder
 from tftrt_ext.savedmodel.graph_layout import GraphLayout
 from tftrt_ext.savedmodel.object_layout import ObjectLayout
@@ -225,7 +225,10 @@ class _Planner:
             trusts = self._trust_shapes
             return analyse(flat, entry.values, shapes, self._folder, trust_shapes=trusts)
 
-        analysis, broken = loops.with_wholes(entry.flat, analysed, self._wholes, self._wish)
+        def decided(flat: Flat) -> Analysis:
+            return branches.decided(flat, analysed, self._library, self._wish)
+
+        analysis, broken = loops.with_wholes(entry.flat, decided, self._wholes, self._wish)
         analysis = assertions.with_messages(analysis)
         graph = analysis.graph
         refusals = {**lowering.refusals(graph), **broken, **analysis.pinned}
@@ -238,7 +241,7 @@ class _Planner:
             elif node.op in control_flow.KINDS and PARTS not in node.attrs:
                 bodies[node.name] = self._bodies(analysis, node.name, entry.signature, label)
                 is_stepped = any(f.placements for body in bodies[node.name] for f in body.walk())
-                refusals[node.name] = loops.reason(broken.get(node.name), is_stepped)
+                refusals[node.name] = loops.reason(node, broken.get(node.name), is_stepped)
         closed = [name for name in refusals if not bodies.get(name)]
         blocked = refusing.blocked(analysis.flat, closed, self._library)
         refusals |= {name: reason for name, (_, reason) in blocked.items()}
@@ -258,7 +261,7 @@ class _Planner:
             {name: op for name, (op, _) in blocked.items()},
         )
 
-    def _wish(self, node: Node) -> str | None:
+    def _wish(self, node: Node | Op) -> str | None:
         """How the user has asked for the node to stay in TensorFlow."""
         if node.op in self._policy.denied_ops:
             return "its op is in TF_TRT_OP_DENYLIST"

@@ -15,7 +15,7 @@ KEPT = "keep_in_tensorflow names it"
 _MOST_DETECTIONS = 16
 
 
-def is_named(node: Node, patterns: Iterable[str]) -> bool:
+def is_named(node: Node | Op, patterns: Iterable[str]) -> bool:
     return any(
         label == pattern or fnmatch.fnmatchcase(label, pattern)
         for pattern in patterns

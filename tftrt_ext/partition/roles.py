@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tftrt_ext.core.graph import Graph, Node, Ref, TensorSpec
+from tftrt_ext.savedmodel.flat import Op
 
 FREE = frozenset({"Identity", "IdentityN", "Snapshot", "StopGradient"})
 VIEWS = FREE | {"ExpandDims", "Reshape", "Squeeze"}
@@ -18,7 +19,7 @@ _INDICES = ("int32", "int64", "bool")
 _LONGEST_SHAPE = 8
 
 
-def is_heavy(node: Node) -> bool:
+def is_heavy(node: Node | Op) -> bool:
     """Whether it is the kind of work that an engine is for."""
     return node.op.startswith(_HEAVY) or node.op in _LOOPS
 

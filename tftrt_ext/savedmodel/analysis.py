@@ -121,6 +121,8 @@ def _node(op: Op) -> Node:
         implied |= {arg.type_attr, arg.number_attr, arg.type_list_attr}
         start += len(refs)
     plain = {k: attrs.plain(v) for k, v in sorted(full.items()) if k not in implied and k[0] != "_"}
+    if op_names.STANDS_FOR in op.attr:
+        plain["stands_for"] = op.get(op_names.STANDS_FOR)
     return Node(op.name, op.op, operands, plain, op.outputs, op.after)
 
 

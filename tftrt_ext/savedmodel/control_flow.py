@@ -19,6 +19,10 @@ def is_loop(op: Op) -> bool:
     return op.op in ("While", "StatelessWhile")
 
 
+def is_branch(op: Op) -> bool:
+    return op.op in KINDS and not is_loop(op)
+
+
 def body_names(op: Op) -> tuple[str, ...]:
     """The functions worth converting. A loop's condition runs on the host."""
     if is_loop(op):

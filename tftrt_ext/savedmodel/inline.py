@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from tftrt_ext.core.graph import Ref
-from tftrt_ext.savedmodel import xla
+from tftrt_ext.savedmodel import attrs, xla
 from tftrt_ext.savedmodel.flat import ARG, CALLS, Flat, Names, Op, identity, unique
+from tftrt_ext.savedmodel.op_names import STANDS_FOR
 
 # These tie a node to XLA, to a custom gradient, or to a neighbour whose name changes.
 _STALE_ATTRS = ("_Xla", "_gradient_op_type", "_class", "_acd_function_control_output")
@@ -33,19 +34,34 @@ def inline(flat: Flat, inlined: Callable[[str], Flat]) -> Flat:
         for name, callee in calls.items()
         if not (xla.needs_xla(callee) or has_tf1_control_flow(callee) or has_twin(callee))
     }
+    ops = {name: op if op.op in CALLS else _clean(op) for name, op in flat.ops.items()}
+    calls = {k: xla.marked(f) if xla.is_compiled(ops[k].attr) else f for k, f in calls.items()}
+    flat = without_identities(_expanded(flat.but(ops=ops), calls))
+    return xla.marked(flat) if xla.is_compiled(flat.attr) else flat
+
+
+def branches(flat: Flat, taken: Mapping[str, Flat]) -> Flat:
+    """With these functions in place of the `If` and `Case` nodes of those names."""
+    ops = dict(flat.ops)
+    for name in taken:
+        selector, *given = ops[name].inputs
+        waits = () if selector.node in flat.args else (selector.node,)
+        ops[name] = ops[name].but(inputs=tuple(given), after=unique(ops[name].after + waits))
+    return without_identities(_expanded(flat.but(ops=ops), taken))
+
+
+def _expanded(flat: Flat, callees: Mapping[str, Flat]) -> Flat:
     names = Names(flat.ops)
     ops: dict[str, Op] = {}
     tensors: dict[Ref, Ref] = {}
     for name, op in flat.ops.items():
-        if name in calls:
-            callee = xla.marked(calls[name]) if xla.is_compiled(op.attr) else calls[name]
-            body, results = _expand(op, callee, names)
+        if name in callees:
+            body, results = _expand(op, callees[name], names)
             ops |= {new.name: new for new in body}
             tensors |= dict(zip(op.refs, results, strict=True))
         else:
-            ops[name] = op if op.op in CALLS else _clean(op)
-    flat = without_identities(flat.but(ops=ops).rewired(tensors))
-    return xla.marked(flat) if xla.is_compiled(flat.attr) else flat
+            ops[name] = op
+    return flat.but(ops=ops).rewired(tensors)
 
 
 def _clean(op: Op) -> Op:
@@ -74,10 +90,12 @@ def _expand(call: Op, callee: Flat, names: Names) -> tuple[list[Op], list[Ref]]:
         if name in renamed
     ]
     body.append(Op(call.name, "NoOp", after=unique(call.after + control(callee.effects))))
-    results = [
-        identity(names.fresh(f"{call.name}/result"), tensor(ref), spec, (call.name,))
-        for ref, spec in zip(callee.results, call.outputs, strict=True)
-    ]
+    results = []
+    for ref, old, spec in zip(callee.results, call.refs, call.outputs, strict=True):
+        result = identity(names.fresh(f"{call.name}/result"), tensor(ref), spec, (call.name,))
+        if call.op not in CALLS and spec.dtype.startswith("float"):
+            result = result.but(attr={**result.attr, STANDS_FOR: attrs.of_str(str(old))})
+        results.append(result)
     return body + results, [Ref(op.name) for op in results]
 
 
@@ -91,7 +109,7 @@ def without_identities(flat: Flat) -> Flat:
         forwards = op.op in ("Identity", "IdentityN") and not any(
             flat.ops[ref.node].op.startswith(("Variable", "Assign", "Scatter")) for ref in op.inputs
         )
-        if not after and (forwards or op.op == "NoOp"):
+        if not after and (forwards or op.op == "NoOp") and STANDS_FOR not in op.attr:
             tensors |= dict(zip(op.refs, op.inputs, strict=True))
             sources = (new for ref in op.inputs for new in controls.get(ref.node, (ref.node,)))
             controls[name] = unique(source for source in sources if source not in flat.args)

@@ -9,6 +9,8 @@ LOAD_BUNDLE = "TftrtExt>LoadBundle"
 
 RESTORED_WEIGHT = "_tftrt_weight"
 """An attribute of the `Const` nodes that replace the outputs of a `WEIGHTS` node."""
+STANDS_FOR = "_tftrt_stands_for"
+"""An attribute of the `Identity` nodes that replace an inlined branch's results: the old name."""
 
 BUNDLE_ATTRS = {ENGINE: "segment", WEIGHTS: "segment", BUNDLE_HANDLE: "digest"}
 """The attribute by which each op names something in the bundle."""

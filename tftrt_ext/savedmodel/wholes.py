@@ -1,8 +1,9 @@
 """Nodes that go into an engine together or not at all, gathered into one node.
 
-Those are a loop with its TensorLists, a recurrent layer that has a cuDNN twin, and a Fourier
-transform with the readers of its complex result. In the function that is written, a whole is a
-call. In the `Graph` it has the op of its main node, and its function under the attribute `parts`.
+Those are a loop with its TensorLists, a recurrent layer that has a cuDNN twin, a Fourier transform
+with the readers of its complex result, and a branch on sizes. In the function that is written, a
+whole is a call. In the `Graph` it has the op of its main node, and its function under the attribute
+`parts`.
 """
 
 from __future__ import annotations
@@ -21,10 +22,12 @@ from tftrt_ext.savedmodel.folding import Folder
 from tftrt_ext.savedmodel.function_library import Library
 from tftrt_ext.savedmodel.inline import has_twin
 
+_BRANCH = "StatelessIf"
+
 
 class Wholes:
     def __init__(self, library: Library, folder: Folder) -> None:
-        self._library, self._folder = library, folder
+        self.library, self._folder = library, folder
 
     def main_nodes(self, analysis: Analysis) -> list[str]:
         return [
@@ -139,13 +142,14 @@ class Wholes:
 
     def _functions(self, op: Op) -> dict[str, Flat]:
         keys = ("f",) if op.op in CALLS else ("body", "cond")
-        return {key: op.functions.get(key) or self._library.inlined(op.get(key)) for key in keys}
+        keys = ("then_branch", "else_branch") if op.op == _BRANCH else keys
+        return {key: op.functions.get(key) or self.library.inlined(op.get(key)) for key in keys}
 
     def _function(self, flat: Flat, values: Mapping[str, np.ndarray]) -> Function:
         analysis = analyse(flat, values, {}, self._folder)
         graph, nodes = analysis.graph, dict(analysis.graph.nodes)
         for name, op in analysis.flat.ops.items():
-            if op.op in CALLS or control_flow.is_loop(op):
+            if op.op in (*CALLS, _BRANCH) or control_flow.is_loop(op):
                 nodes[name] = dataclasses.replace(nodes[name], attrs=self._attrs(op, graph))
         graph = dataclasses.replace(graph, nodes=nodes)
         return Function(graph, flat.args, _digest(graph))
@@ -156,7 +160,7 @@ class Wholes:
             fixed = dict(zip(functions["f"].args, op.inputs, strict=True))
             first, functions = functions["f"], {PARTS: functions["f"]}
         else:
-            first = functions["body"]
+            first = next(iter(functions.values()))
             fixed = control_flow.fixed_args(op, first)
         known = {first.args.index(a): graph.constants.get(ref) for a, ref in fixed.items()}
         return {

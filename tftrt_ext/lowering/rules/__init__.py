@@ -3,6 +3,7 @@
 from tftrt_ext.lowering.rules import (  # noqa: F401
     arithmetic,
     blocks,
+    branches,
     convolution,
     cudnn,
     detection,

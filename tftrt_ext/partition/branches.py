@@ -1,0 +1,67 @@
+"""The branches that go one way in every request, and so need not divide an engine.
+
+AutoGraph writes an `If` for every `if` on a rank or a size, so libraries' layers are full of them.
+A branch with heavy work is left: it gets engines of its own, and caches know it by its place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tftrt_ext.partition import roles
+from tftrt_ext.savedmodel import control_flow, inline, xla
+from tftrt_ext.savedmodel.analysis import Analysis
+from tftrt_ext.savedmodel.flat import Flat, Op
+from tftrt_ext.savedmodel.function_library import Library
+
+
+def decided(
+    flat: Flat,
+    analyse: Callable[[Flat], Analysis],
+    library: Library,
+    wish: Callable[[Op], str | None],
+) -> Analysis:
+    """With those that constants decide inlined. What comes out of one may decide the next."""
+    while True:
+        analysis = analyse(flat)
+        taken = {
+            name: xla.marked_body(library.inlined(function), op, is_loop=False)
+            for name, op in analysis.flat.ops.items()
+            if control_flow.is_branch(op) and not analysis.pinned and not wish(op)
+            if (function := _taken(op, analysis.graph.constants.get(op.inputs[0])))
+            and _is_light(function, library)
+        }
+        if not taken:
+            return analysis
+        flat = inline.branches(analysis.flat, taken)
+
+
+def on_sizes(analysis: Analysis, library: Library) -> list[str]:
+    """The light branches that only sizes decide. Lowering may prove which way one goes."""
+    graph, by_contents, found = analysis.graph, set(analysis.flat.args), []
+    for name, op in analysis.flat.ops.items():
+        unknown = [ref.node in by_contents and ref not in graph.constants for ref in op.inputs]
+        if any(unknown) and op.op not in roles.READS_SHAPE:
+            by_contents.add(name)
+        is_open = op.op == "StatelessIf" and not unknown[0] and name not in analysis.pinned
+        if is_open and all(
+            _is_light(function, library) for function in control_flow.body_names(op)
+        ):
+            found.append(name)
+    return found
+
+
+def _taken(op: Op, selector: np.ndarray | None) -> str | None:
+    if selector is None or selector.ndim or selector.dtype == object:
+        return None
+    functions = control_flow.body_names(op)
+    index = int(selector) if op.op.endswith("Case") else int(not selector)
+    return functions[index if 0 <= index < len(functions) else -1]
+
+
+def _is_light(function: str, library: Library) -> bool:
+    flats = [library.inlined(name) for name in library.reachable([function])]
+    is_closed = any(xla.needs_xla(flat) or inline.has_tf1_control_flow(flat) for flat in flats)
+    return not is_closed and not any(roles.is_heavy(op) for f in flats for op in f.ops.values())
