@@ -41,6 +41,11 @@ def flipped(s):
     return tf.linalg.matrix_transpose(s)
 
 
+def merged_around(change, s):
+    """As DeBERTa-v2 adds its relative terms, with batch and heads as one axis."""
+    return tf.reshape(change(tf.reshape(s, [-1, LENGTH, LENGTH])), tf.shape(s))
+
+
 # Each takes the unscaled scores and a mask of the keys, and gives the weights.
 SPELLINGS = {
     "no mask": lambda s, m: softmax(s / 4 + 1e-9),
@@ -80,6 +85,12 @@ UNFUSED = {
     ),
     "multiplied by integers": lambda s, m: softmax(s / 4 * floats(m) - 1e9 * (1 - floats(m))),
     "a mask of the queries": lambda s, m: softmax(s / 4 + flipped(1 - floats(m)) * -1e9),
+    "capped": lambda s, m: softmax(tf.tanh(s / 8) * 2 + (1 - floats(m)) * -1e9),
+    "reshaped after a bias": lambda s, m: tf.where(
+        flags(m),
+        softmax(tf.where(flags(m), merged_around(lambda t: t / 4 + BIAS[0], s), -np.inf)),
+        0.0,
+    ),
     "another mask afterwards": lambda s, m: (
         softmax(tf.where(flags(m), s / 4, -1e9)) * floats(flipped(flags(m)))
     ),
@@ -199,6 +210,16 @@ def test_what_only_resembles_attention_is_left_and_stays_right(name, tmp_path):
     )
     (found,) = report.describe_engine(segment)["attention"]
     assert reason in found["left_because"] and "attention" not in segment.forms
+
+
+@pytest.mark.parametrize("hidden", [-1e4, -1e9])
+def test_a_mask_before_a_reshape_is_not_taken_for_scores(hidden, tmp_path):
+    def weigh(s, m):
+        s = merged_around(lambda t: t / 4 + (1 - floats(causal(t))) * hidden, s)
+        return softmax(s + (1 - floats(m)) * -1e5)
+
+    segment = check(save(tmp_path, weigh), {"m": MASK[[0, 1, 3]], "x": X[:3]})
+    assert half.heavy_types(segment.forms["strong"]) == {ir.DataType.FLOAT16, ir.DataType.FLOAT}
 
 
 def test_scores_beyond_fp16_stay_in_fp32_and_the_report_says_so(tmp_path):

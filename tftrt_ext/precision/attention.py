@@ -9,7 +9,8 @@ where the mask is all that is too large for FP16. That becomes
 
     Softmax(Add(Mul(MatMul(q, k), factor), bias))
 
-`masks.py` makes the factor and the bias. The targets start from this spelling.
+`masks.py` makes the factor and the bias. The targets start from this spelling. Scores that were
+capped by a tanh, or reshaped after a bias, stand for the product as they are.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ import onnx_ir as ir
 from tftrt_ext.precision import guards, layers, masks
 from tftrt_ext.precision.editing import (
     FLOAT16,
+    REARRANGEMENTS,
     RESHAPES,
     Editor,
     Ops,
@@ -46,6 +48,8 @@ RECOGNISED = "recognised"
 _LARGEST_SCORE = 3750.0
 """With `guards.HEADROOM`, two scores then differ by less than a mask hides one."""
 _STEPS = ("Add", "Cast", "Div", "Expand", "Mul", "Sub", "Transpose", "Where")
+_OPAQUE = ("Tanh", *RESHAPES)
+"""No term can be moved past these."""
 _DEPTH = 12
 
 
@@ -54,7 +58,7 @@ class Scores:
     """The terms of the formula above, in the layout that the softmax reads."""
 
     source: ir.Value
-    """A product, a reshaped one, or an input of the graph."""
+    """A product, a reshaped one, opaque scores, or an input of the graph."""
     order: tuple[int, ...]
     """The transpose that takes the source to the softmax."""
     scale: float = 1.0
@@ -69,7 +73,7 @@ def respell(model: ir.Model, job: Job) -> bool:
     softmaxes = [
         node
         for node in nodes_of(model, "Softmax")
-        if _distance(operand(node, 0)) < math.inf
+        if _distance(operand(node, 0), job) < math.inf
         and (job.precision != "FP32" or _is_in_half(operand(node, 0)))
     ]
     if not softmaxes:
@@ -98,7 +102,7 @@ def _respell(ops: Ops, softmax: ir.Node, job: Job) -> bool:
         raise Mismatch("its softmax is not over the last axis")
     scores = _trace(ops, x, tuple(range(rank)), job)
     is_input = scores.source.producer() is None
-    if is_input and scores.terms.mask is None:
+    if _product_under(scores.source) is None and scores.terms.mask is None:
         return False
     if is_input and scores.terms.shown is not None:
         raise Mismatch("its scores come from outside, and the mask may be there to hide NaN")
@@ -133,7 +137,7 @@ def _respell(ops: Ops, softmax: ir.Node, job: Job) -> bool:
     return True
 
 
-def _distance(value: ir.Value, depth: int = _DEPTH) -> float:
+def _distance(value: ir.Value, job: Job, depth: int = _DEPTH) -> float:
     """How many steps back the scores are: a product if there is one, or else a float input."""
     node = value.producer()
     if node is None:
@@ -141,9 +145,12 @@ def _distance(value: ir.Value, depth: int = _DEPTH) -> float:
         return _DEPTH if is_scores and value.dtype and value.dtype.is_floating_point() else math.inf
     if _product_under(value) is not None:
         return 0
-    if node.op_type not in _STEPS or not depth:
+    if node.op_type not in _STEPS + _OPAQUE or not depth:
         return math.inf
-    return 1 + min(_distance(x, depth - 1) for x in _candidates(node))
+    steps = 1 + min(_distance(x, job, depth - 1) for x in _candidates(node))
+    if node.op_type in _OPAQUE and (steps >= _DEPTH or masks.is_large(value, job)):
+        return math.inf
+    return steps
 
 
 def _candidates(node: ir.Node) -> list[ir.Value]:
@@ -161,11 +168,11 @@ def _product_under(value: ir.Value) -> ir.Node | None:
 
 def _trace(ops: Ops, value: ir.Value, order: tuple[int, ...], job: Job) -> Scores:
     node = value.producer()
-    if node is None or _product_under(value) is not None:
+    if node is None or node.op_type in _OPAQUE or _product_under(value) is not None:
         return Scores(value, order)
     if only_reader(value) is None:
         raise Mismatch(f"more than the softmax reads {value.name}")
-    inner = min(_candidates(node), key=lambda x: (_distance(x), masks.is_large(x, job)))
+    inner = min(_candidates(node), key=lambda x: (_distance(x, job), masks.is_large(x, job)))
     if rank_of(inner) != len(order):
         raise Mismatch(f"{node.name} adds axes to the scores")
     if node.op_type == "Transpose":
@@ -180,7 +187,7 @@ def _trace(ops: Ops, value: ir.Value, order: tuple[int, ...], job: Job) -> Score
         if list(order) != sorted(order) or scores.shape is not None:
             raise Mismatch(f"{node.name} may repeat the scores")
         return replace(scores, shape=operand(node, 1))
-    if any(_distance(x) < _DEPTH and masks.is_large(x, job) for x in other) or not other:
+    if any(_distance(x, job) < _DEPTH and masks.is_large(x, job) for x in other) or not other:
         raise Mismatch(f"{node.name} mixes the scores with themselves")
 
     terms = scores.terms
@@ -202,8 +209,9 @@ def _trace(ops: Ops, value: ir.Value, order: tuple[int, ...], job: Job) -> Score
 
 
 def _peak(source: ir.Value, job: Job) -> float:
-    product = _product_under(source)
-    return job.peaks.get(name_of(product.outputs[0] if product else source), 0.0)
+    while node := made_by(source, *REARRANGEMENTS):
+        source = operand(node, 0)
+    return 1.0 if made_by(source, "Tanh") else job.peaks.get(name_of(source), 0.0)
 
 
 def _product(ops: Ops, scores: Scores, job: Job) -> tuple[ir.Value, float]:
