@@ -9,7 +9,16 @@ import numpy as np
 import tensorflow as tf
 
 from tftrt_ext.core.graph import Graph, Node, Ref, Shape, TensorSpec
-from tftrt_ext.savedmodel import attrs, constant_ops, op_names, protos, shapes, signs, tf1_flow
+from tftrt_ext.savedmodel import (
+    attrs,
+    casts,
+    constant_ops,
+    op_names,
+    protos,
+    shapes,
+    signs,
+    tf1_flow,
+)
 from tftrt_ext.savedmodel.flat import ARG, Flat, Names, Op, unique
 from tftrt_ext.savedmodel.folding import Folder, Values
 from tftrt_ext.savedmodel.function_library import Library
@@ -43,6 +52,8 @@ def analyse(
     if not governed:
         flat = signs.without_sign_bits(flat)
     stored = folder.stored(flat, {Ref(name): value for name, value in values.items()}, governed)
+    if not governed:
+        flat = casts.on_whole_tables(flat, stored)
     args = {
         name: flat.ops[name].but(outputs=(TensorSpec(flat.spec(Ref(name)).dtype, shape),))
         for name, shape in arg_shapes.items()
