@@ -11,7 +11,7 @@ from tensorflow.compiler.tf2xla.ops import gen_xla_ops as xla_ops
 from tests import nets, support
 from tests.support import convert, converter_for
 from tftrt_ext import report
-from tftrt_ext.errors import StateError
+from tftrt_ext.errors import StateError, TftrtWarning
 from tftrt_ext.measure import scoring
 from tftrt_ext.savedmodel import locate
 
@@ -148,8 +148,37 @@ def test_each_engine_has_its_share_its_calls_and_the_origin_of_its_bounds(descri
         f"axis {axis} of the input 'images'" for axis in range(3)
     ]
     assert second["bounds"][1]["origin"].startswith("BesselI0e ")
-    assert "of the model's multiply-adds, 1 call for a request" in " ".join(report.text(described))
+    assert "of a request's multiply-adds, 1 call for a request" in " ".join(report.text(described))
     assert "8 at input 0, axis 2: from BesselI0e" in report.page(described)
+
+
+def test_a_signature_with_no_data_is_named_and_takes_no_share_from_another(tmp_path):
+    """As the `int64_serving` that transformers writes beside the default."""
+    table, kernel = nets.normal(10, 8), nets.normal(8, 8)
+    serve = tf.function(lambda ids: nets.dense(tf.gather(table, ids), kernel))
+    signatures = {
+        key: serve.get_concrete_function(tf.TensorSpec([None, None], dtype))
+        for key, dtype in {"serving_default": "int32", "int64_serving": "int64"}.items()
+    }
+    tf.saved_model.save(tf.Module(), str(tmp_path / "m"), signatures)
+    with pytest.warns(TftrtWarning, match="the signature 'int64_serving' got none"):
+        converted = convert(tmp_path / "m", [{"ids": [[1, 2, 3]]}])
+    assert [engine["work_share"] for engine in report.read(converted)["engines"]] == [1, 1]
+
+
+def test_reasons_that_differ_only_in_their_numbers_make_one_line(tmp_path):
+    kernel = nets.normal(8, 8)
+
+    def serve(x):
+        for _ in range(4):
+            x = tf.nn.relu(x @ kernel) * 7
+        return x
+
+    source = support.save_function(tmp_path / "m", serve, nets.ROWS)
+    converted = convert(source, [nets.normal(2, 8) * 1e5], precision_mode="FP16")
+    (engine,) = report.read(converted)["engines"]
+    (group,) = engine["float32_nodes"]
+    assert "too large for FP16" in group["reason"] and len(group["nodes"]) > 8
 
 
 def test_calls_are_counted_for_each_time_that_a_request_reaches_a_node(tmp_path):

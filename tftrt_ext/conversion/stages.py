@@ -254,7 +254,7 @@ class Conversion:
         first = next(iter(versions))
         if with_plans:
             engines.warn_of_unreached(
-                versions[first], quantized=self.settings.quantizes and not self.is_auto
+                plan, versions[first], requests.typical_shapes(), quantized=eight_bits
             )
             for precision, segments in versions.items():
                 versions[precision] = engines.with_plans(

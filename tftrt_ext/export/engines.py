@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from tftrt_ext import progress, runtime
 from tftrt_ext.core.segments import Plan, Segment
 from tftrt_ext.errors import InputError, StateError, warn
 from tftrt_ext.export import inspection, writing
+from tftrt_ext.partition.planning import ModelPlan
 
 
 def check_backend(name: str | None) -> str | None:
@@ -19,16 +20,27 @@ def check_backend(name: str | None) -> str | None:
     return name
 
 
-def warn_of_unreached(segments: Sequence[Segment], *, quantized: bool) -> None:
-    for segment in segments:
-        if not segment.profiles:
-            floats = quantized and segment.precision not in ("INT8", "FP8")
-            warn(
-                f"The data never reached {segment.name}, or only with empty tensors or sizes that "
-                "its ops leave to TensorFlow, such as a loop of zero steps. So it has no "
-                f"profile{' and stays in float' if floats else ''}. Give typical data for each "
-                "signature and branch."
+def warn_of_unreached(
+    plan: ModelPlan, segments: Sequence[Segment], fed: Collection[str], *, quantized: bool
+) -> None:
+    """`fed` are the signatures that had data."""
+    for segment in (segment for segment in segments if not segment.profiles):
+        cause = (
+            "or only with empty tensors or sizes that its ops leave to TensorFlow, such as a loop "
+            "of zero steps"
+        )
+        advice = "Give typical data for each signature and branch"
+        if fed and (keys := plan.signatures_of(segment.name)).isdisjoint(fed):
+            cause = f"since the signature {min(keys)!r} got none"
+            advice = (
+                "Give that signature data too, or convert only the others, with "
+                "input_saved_model_signature_key or --signature"
             )
+        floats = " and stays in float" * (quantized and segment.precision not in ("INT8", "FP8"))
+        warn(
+            f"The data never reached {segment.name}, {cause}. So it has no profile{floats}. "
+            f"{advice}."
+        )
 
 
 def with_plans(

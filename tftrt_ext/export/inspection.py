@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -16,6 +16,7 @@ from tftrt_ext.precision.editing import FLOAT, name_of, nodes_of
 
 _FUSED_KERNEL = re.compile(rb"mha0|_mha_v\d")
 """How TensorRT 8.6, and later versions, name a kernel of fused attention."""
+_NUMBER = re.compile(r"\b(\d[\d.]*(e[+-]\d+)?|inf)\b")
 _MOST_CODE = 4_000_000
 """The bytes that a plan is taken to hold besides its weights."""
 
@@ -79,9 +80,16 @@ def _by_types(segment: Segment, target: str, weights: Mapping[str, int]) -> floa
 
 def pins(segment: Segment, target: str = "") -> dict[str, list[str]]:
     """The TensorFlow nodes that stay in FP32, by reason."""
+    pinned = guards.pins(form_of(segment, target)).items()
+    return by_reason((x.metadata_props.get("tf_node", name_of(x)), why) for x, why in pinned)
+
+
+def by_reason(reasons: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    """From (node, reason). Reasons that differ only in their numbers go by the first of them."""
+    first: dict[str, str] = {}
     found: dict[str, dict[str, None]] = {}
-    for item, reason in guards.pins(form_of(segment, target)).items():
-        found.setdefault(reason, {})[item.metadata_props.get("tf_node", name_of(item))] = None
+    for node, reason in reasons:
+        found.setdefault(first.setdefault(_NUMBER.sub("", reason), reason), {})[node] = None
     return {reason: list(nodes) for reason, nodes in found.items()}
 
 

@@ -102,6 +102,10 @@ class ModelPlan:
             (f, at) for f in self.functions() for at in f.placements if at.segment == segment
         )
 
+    def signatures_of(self, segment: str) -> set[str]:
+        functions = (function for entry in self.entries for function in entry.walk())
+        return {f.signature for f in functions for at in f.placements if at.segment == segment}
+
     def functions(self) -> list[FunctionPlan]:
         """Every function that a request runs, but for those that repeat an earlier one's work."""
         seen: dict[object, FunctionPlan] = {}

@@ -180,7 +180,7 @@ def out_of_range(facts: Facts) -> Pins:
             source = "a constant is" if is_constant else "the data reached"
             huge[value] = f"{source} {peak:.2g}, which is too large for FP16"
     for value in _buried(facts):
-        huge.setdefault(value, "it adds a mask, in which FP16 would lose the scores")
+        huge.setdefault(value, "it adds a mask or another large value, which buries small ones")
     yield from ((value, huge[value]) for value in facts.inputs if value in huge)
     for node in facts.nodes:
         if node.op_type == "ConstantOfShape" and "value" in node.attributes:

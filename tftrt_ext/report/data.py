@@ -36,14 +36,16 @@ def describe(plan: ModelPlan, requests: Requests) -> Report:
     shapes = {
         key: examples.get(key) or shares.assumed(plan.source.inputs(key)) for key in plan.signatures
     }
-    counts = shares.multiply_adds(functions, shapes)
+    by_signature = shares.multiply_adds(functions, shapes)
+    counts = sum(by_signature, Counter[str | None]())
     total = counts.total()
 
     def engine(segment: Segment) -> dict[str, Any]:
         seen = requests.by_node.get(segment.name)
+        whole = sum(each.total() for each in by_signature if segment.name in each)
         return describe_engine(segment) | {
             "ops": dict(ops[segment.name].most_common()),
-            "work_share": counts[segment.name] / total if total else None,
+            "work_share": counts[segment.name] / whole if whole else None,
             "calls_per_request": requests.calls_per_request(segment.name),
             "bounds": list(map(_plain, bounds(plan, segment, seen))) if seen else [],
         }

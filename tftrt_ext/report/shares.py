@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from tftrt_ext.core.graph import Function, Graph, Node, Ref, TensorSpec
@@ -33,19 +33,19 @@ def assumed(inputs: Mapping[str, TensorSpec]) -> InputShapes:
 
 def multiply_adds(
     functions: Sequence[FunctionPlan], shapes: Mapping[str, InputShapes]
-) -> Counter[str | None]:
-    """By engine node, and under None for TensorFlow.
+) -> list[Counter[str | None]]:
+    """For each signature: by engine node, and under None for TensorFlow.
 
     A loop's body counts once, and a size that stays unknown counts as 1.
     """
-    counts: Counter[str | None] = Counter()
+    counts: dict[str, Counter[str | None]] = defaultdict(Counter)
     for function in functions:
         flat = _with_inputs(function, shapes[function.signature])
         converted = {name: at.segment for at in function.placements for name in at.region.nodes}
         for name, node in function.analysis.graph.nodes.items():
             if name in converted or name in function.reasons:
-                counts[converted.get(name)] += _count(node, flat)
-    return counts
+                counts[function.signature][converted.get(name)] += _count(node, flat)
+    return list(counts.values())
 
 
 def _with_inputs(function: FunctionPlan, shapes: InputShapes) -> Flat:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tftrt_ext.core.races import XLA
+from tftrt_ext.export.inspection import by_reason
 from tftrt_ext.measure.metrics import BOXES, COSINE, KL, RECALL, TOP1
 from tftrt_ext.measure.tasks import ACCURACY
 from tftrt_ext.report.data import Report
@@ -83,8 +84,9 @@ def float32_notes(engine: Mapping[str, Any]) -> Iterator[str]:
     for group in engine["float32_nodes"]:
         nodes = group["nodes"]
         yield f"{count(len(nodes), 'node')} in FP32, such as {nodes[0]}: {group['reason']}"
-    left = {entry["left_because"]: entry["node"] for entry in reversed(engine["attention"])}
-    yield from (f"attention is left as it is at {node}: {why}" for why, node in left.items() if why)
+    left = [(x["node"], x["left_because"]) for x in engine["attention"] if x["left_because"]]
+    for why, nodes in by_reason(left).items():
+        yield f"attention is left as it is at {nodes[0]}: {why}"
 
 
 def tuning(profile: Mapping[str, Any]) -> str:
@@ -101,7 +103,7 @@ def gain(entry: Mapping[str, Any]) -> str:
 def workload(engine: Mapping[str, Any]) -> str:
     parts = []
     if engine.get("work_share") is not None:
-        parts.append(f"{percent(engine['work_share'])} of the model's multiply-adds")
+        parts.append(f"{percent(engine['work_share'])} of a request's multiply-adds")
     if calls := engine.get("calls_per_request"):
         parts.append(f"{figure(calls)} call{'s' * (calls != 1)} for a request")
     return ", ".join(parts)
