@@ -34,6 +34,20 @@ def test_a_large_layers_gelu_is_the_tanh_form_for_8_6_alone(tmp_path):
     assert "Erf" in {node.op_type for node in segment.forms["strong"].model.graph}
 
 
+def test_a_model_that_would_amplify_the_tanh_form_keeps_the_exact_one(tmp_path):
+    """Around -2.7 GELU is small, and the forms differ most."""
+    kernel, x = tf.constant(nets.normal(512, 1024) / 50), nets.normal(64, 512)
+    source = support.save_function(
+        tmp_path / "model",
+        lambda x: {"y": tf.nn.gelu(x @ kernel - 2.7)},
+        tf.TensorSpec([None, 512]),
+    )
+    for data in ([x], None):
+        converted = support.convert(source, data, precision_mode="FP16")
+        assert "Erf" in weak_ops(converted)
+        support.assert_same_on_engines(source, converted, [x], nodes=1)
+
+
 @pytest.mark.parametrize(
     ("units", "options"),
     [

@@ -18,6 +18,9 @@ from tftrt_ext.precision import layers, placement, watching
 from tftrt_ext.precision.editing import FLOAT, Editor, name_of
 from tftrt_ext.runtime.backends import onnx_runtime
 
+Example = tuple[list[np.ndarray], list[np.ndarray]]
+"""A segment's inputs, and its float graph's answers."""
+
 
 @dataclass(frozen=True)
 class Probe:
@@ -91,13 +94,15 @@ class Observer:
 
     device = "CPU"
 
-    def __init__(self, segment: Segment, probe: Probe) -> None:
+    def __init__(self, segment: Segment, probe: Probe, *, keeps_example: bool = False) -> None:
         self.statistics = Statistics()
+        self.example: Example | None = None
+        """The largest request, if one is to be kept."""
         self.failure: str | None = None
         """Why a request could not be observed, if any could not."""
         self.is_refused = False
         """Whether it is the graph that ONNX Runtime refuses. It is then not tried again."""
-        self._segment, self._probe = segment, probe
+        self._segment, self._probe, self._keeps_example = segment, probe, keeps_example
         self._session: Any = None
 
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
@@ -114,10 +119,17 @@ class Observer:
                 self.failure = str(error)
             return None
         self.statistics.merge(self._probe.reduce(shapes_of(self._segment, inputs), outputs))
-        return outputs[: len(self._segment.outputs)]
+        answers = outputs[: len(self._segment.outputs)]
+        if self._keeps_example and _size(inputs) > _size(self.example[0] if self.example else ()):
+            self.example = [*map(np.array, inputs)], [*map(np.array, answers)]
+        return answers
 
     def drain(self) -> None:
         """Finish what the calls since the last drain left to the caller's thread."""
 
     def close(self) -> None:
         self._session = None
+
+
+def _size(arrays: Sequence[np.ndarray]) -> int:
+    return sum(map(np.size, arrays))

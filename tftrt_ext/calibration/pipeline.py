@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tftrt_ext import precision
-from tftrt_ext.calibration import budget, matching, steps
+from tftrt_ext.calibration import budget, gelus, matching, steps
 from tftrt_ext.calibration.quantization import NO_RANGE, Quantization
 from tftrt_ext.calibration.settings import NO_LAYER, Settings
 from tftrt_ext.calibration.state import Calibration
@@ -100,7 +100,9 @@ def _narrow(q: Quantization, made_up: bool) -> Segment:
     mode, peaks = q.settings.precision, q.statistics.peaks
     if made_up:  # Such values can show that a tensor gets large, but not that it stays small.
         peaks = {name: peak for name, peak in peaks.items() if peak > _LARGE}
-    forms = precision.forms(q.model, mode, peaks=peaks, keep_float32=q.excluded)
+    forms = precision.forms(
+        q.model, mode, peaks=peaks, keep_float32=q.excluded, approximates=gelus.may_approximate(q)
+    )
     return replace(q.segment, forms=forms, precision=mode)
 
 

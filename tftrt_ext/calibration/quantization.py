@@ -12,6 +12,7 @@ from collections.abc import Collection
 import numpy as np
 
 from tftrt_ext import precision
+from tftrt_ext.calibration.observer import Example
 from tftrt_ext.calibration.settings import Settings
 from tftrt_ext.calibration.statistics import Channels, Statistics
 from tftrt_ext.core.profiles import Shapes
@@ -36,6 +37,7 @@ class Quantization:
         self.statistics = Statistics()
         self.device: str | None = None
         """What gathered the statistics, if this build did."""
+        self.example: Example | None = None
         self.measured: dict[str, float] = {}
         self.trained: dict[str, float] = {}
         self.stated: dict[str, float] = {}

@@ -25,7 +25,7 @@ from tftrt_ext.precision import layers, placement
 
 
 def observe(calibration: Calibration) -> None:
-    """Gather each segment's statistics. FP16 needs only the peaks."""
+    """Gather each segment's statistics. FP16 needs only the peaks, and one example."""
     histograms = calibration.settings.quantizes
     is_needless = calibration.stored is not None or not calibration.settings.use_calibration
     if calibration.data is None or (histograms and is_needless):
@@ -47,11 +47,11 @@ def observe(calibration: Calibration) -> None:
             if histograms and q.shapes and gpu.available():
                 observer: Observer = gpu.GpuObserver(q.segment, probe, q.shapes)
             else:
-                observer = Observer(q.segment, probe)
+                observer = Observer(q.segment, probe, keeps_example=not histograms)
             observers[q.name] = stack.enter_context(contextlib.closing(observer))
         calibration.run(observers, "Calibrating", after=after)
     for q, observer in zip(calibration.quantizations, observers.values(), strict=True):
-        q.statistics, q.device = observer.statistics, observer.device
+        q.statistics, q.device, q.example = observer.statistics, observer.device, observer.example
         q.statistics.shapes = q.shapes or q.statistics.shapes
         if observer.failure is not None:
             warn(

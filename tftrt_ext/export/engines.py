@@ -34,7 +34,7 @@ def warn_of_unreached(
             cause = f"since the signature {min(keys)!r} got none"
             advice = (
                 "Give that signature data too, or convert only the others, with "
-                "input_saved_model_signature_key or --signature"
+                "input_saved_model_signature_key"
             )
         floats = " and stays in float" * (quantized and segment.precision not in ("INT8", "FP8"))
         warn(

@@ -20,9 +20,10 @@ def forms(
     peaks: Mapping[str, float] | None = None,
     choice: Choice | None = None,
     keep_float32: Collection[str] = (),
+    approximates: bool = False,
 ) -> dict[str, Form]:
     """The graph as "float", and each target's form where it differs. All share their weights."""
-    job = Job(precision, peaks or {}, choice, keep_float32)
+    job = Job(precision, peaks or {}, choice, keep_float32, approximates)
     shared = passes.run(canonical.PASSES, model, job)
     found = {"float": Form(model)}
     for target in targets.TARGETS:

@@ -42,3 +42,5 @@ class Job:
     """The largest magnitude that the data gave each watched tensor. See `watching.py`."""
     choice: Choice | None = None
     keep_float32: Collection[str] = ()
+    approximates: bool = False
+    """Whether the data showed that the tanh form of GELU does no harm."""

@@ -45,10 +45,9 @@ def release_selections(model: ir.Model, job: Job) -> bool:
 
 
 def approximate_gelus(model: ir.Model, job: Job) -> bool:
-    """It fuses only the tanh form of GELU into a product. That form is within 0.0005 of the other,
-    which is what FP16 rounds a value of 1 by."""
+    """It fuses only the tanh form of GELU into a product. That is within 0.0005 of the other."""
     editor, was_changed = Editor(model, in_place=True), False
-    for erf in nodes_of(model, "Erf") if job.precision == "FP16" else ():
+    for erf in nodes_of(model, "Erf") if job.approximates else ():
         if (last := _end_of_gelu(erf)) is None:
             continue
         ops, x = editor.before(last), operand(operand(erf, 0).producer() or erf, 0)

@@ -1,0 +1,30 @@
+"""Whether a segment's answers bear the tanh form of GELU, which TensorRT 8.6 runs faster.
+
+The two forms differ by little, but always in the same way. Some networks amplify that to five
+times the error of FP16.
+"""
+
+from __future__ import annotations
+
+from tftrt_ext.calibration.quantization import Quantization
+from tftrt_ext.core.segments import feed
+from tftrt_ext.measure import metrics
+from tftrt_ext.precision import passes
+from tftrt_ext.precision.job import Job
+from tftrt_ext.precision.targets.tensorrt_8_kernels import approximate_gelus
+from tftrt_ext.runtime.backends import onnx_runtime
+
+_MOST_DISTANCE = 2e-6
+"""A relative error of 0.002, near what FP16's own rounding gives a transformer."""
+
+
+def may_approximate(q: Quantization) -> bool:
+    if q.example is None:
+        return False
+    model = passes.run([approximate_gelus], q.model, Job("FP16", approximates=True))
+    if model is q.model:
+        return False
+    inputs, expected = q.example
+    actual = onnx_runtime.session(model).run(None, feed(q.segment, inputs))
+    distances = (metrics.distance(*pair).values for pair in zip(expected, actual, strict=True))
+    return all(values.sum() <= _MOST_DISTANCE * values.size for values in distances)
