@@ -155,7 +155,7 @@ setup(
         f"{tensorflow_distribution()}=={TF['version']}.*",
         "jinja2",
         "ml-dtypes",
-        "numpy",
+        "numpy<2.6",  # TensorFlow 2.22 allows 2.6, but cannot be imported with it.
         "onnx>=1.18",
         "onnx-ir>=1.2",
         "onnxruntime>=1.23",
