@@ -138,7 +138,7 @@ def test_both_readers_refuse_damage_and_name_the_file(tmp_path, damage, message)
         {"profiles": (Profile.exact(((1, 32), (1,))),)},
         {"profiles": (batches(4, 2),)},
         {"plans": (Plan(0, "a", b"b"),)},
-        {"profiles": (batches(1),), "plans": (Plan(0, "a", b"b", 1),)},
+        {"profiles": (batches(1),), "plans": (Plan(0, "a", b"b", -1),)},
         {"optimization_level": 6},
         {"conditions": support.equal_sizes((0, 0), (1, 0))},
         {"conditions": support.equal_sizes((0, 0), (0, 2))},
