@@ -27,4 +27,4 @@ def may_approximate(q: Quantization) -> bool:
     inputs, expected = q.example
     actual = onnx_runtime.session(model).run(None, feed(q.segment, inputs))
     distances = (metrics.distance(*pair).values for pair in zip(expected, actual, strict=True))
-    return all(values.sum() <= _MOST_DISTANCE * values.size for values in distances)
+    return all(values.max(initial=0) <= _MOST_DISTANCE for values in distances)

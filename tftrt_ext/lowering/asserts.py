@@ -8,17 +8,10 @@ import numpy as np
 
 from tftrt_ext.core.graph import Graph, Ref
 from tftrt_ext.lowering.builder import Builder
-from tftrt_ext.lowering.requirements import Checkable, Requirement
+from tftrt_ext.lowering.requirements import COMPARISONS, Checkable, Requirement
 from tftrt_ext.lowering.value import Unsupported, Value
 
 _NOT_SIZES = "it checks more than the sizes that an engine knows, so TensorFlow raises its error"
-_COMPARISONS = {
-    "Equal": lambda a, b: (a, "==", b),
-    "Less": lambda a, b: (a + 1, "<=", b),
-    "LessEqual": lambda a, b: (a, "<=", b),
-    "Greater": lambda a, b: (b + 1, "<=", a),
-    "GreaterEqual": lambda a, b: (b, "<=", a),
-}
 
 
 def require(builder: Builder, graph: Graph, condition: Ref, values: Mapping[Ref, Value]) -> None:
@@ -38,12 +31,12 @@ def _requirements(graph: Graph, ref: Ref, values: Mapping[Ref, Value]) -> Iterat
     if node.op in ("All", "Identity", "LogicalAnd"):
         for operand in node.inputs[: 2 if node.op == "LogicalAnd" else 1]:
             yield from _requirements(graph, operand, values)
-    elif node.op in _COMPARISONS and graph.spec(node.inputs[0]).dtype in ("int32", "int64"):
+    elif node.op in COMPARISONS and graph.spec(node.inputs[0]).dtype in ("int32", "int64"):
         sides = [values[r].known if r in values else graph.constants.get(r) for r in node.inputs]
         left, right = sides
         if left is None or right is None or ref not in values:
             raise Unsupported(_NOT_SIZES)
         left, right = np.broadcast_arrays(left, right)
-        yield from map(_COMPARISONS[node.op], left.ravel().tolist(), right.ravel().tolist())
+        yield from map(COMPARISONS[node.op], left.ravel().tolist(), right.ravel().tolist())
     else:
         raise Unsupported(_NOT_SIZES)

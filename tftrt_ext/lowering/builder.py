@@ -17,6 +17,7 @@ from tftrt_ext.core.graph import Node
 from tftrt_ext.lowering import dims, layout, onnx_ops
 from tftrt_ext.lowering.dims import Dim, Expr
 from tftrt_ext.lowering.onnx_ops import MAX_HOST_ELEMENTS, MAX_RANK
+from tftrt_ext.lowering.requirements import is_proven
 from tftrt_ext.lowering.sizes import Sizes, require_on_host
 from tftrt_ext.lowering.value import INTEGERS, Unsupported, Value
 
@@ -130,7 +131,7 @@ class Builder:
         if not isinstance(left, Expr) and not isinstance(right, Expr):
             if not relates(left, relation, right):
                 raise Unsupported(f"its sizes do not fit: it needs {left} {relation} {right}")
-        elif not _is_proven(left, relation, right):
+        elif not is_proven(left, relation, right):
             origin = f"{self.node.op} {self.node.name}" if self.node else "an input"
             self.required.setdefault((left, relation, right), origin)
 
@@ -190,12 +191,6 @@ class Builder:
 
 
 _NEUTRAL = {"And": True, "Or": False, "Mul": 1}
-
-
-def _is_proven(left: Dim, relation: Relation, right: Dim) -> bool:
-    if relation == "<=":
-        return dims.is_natural(right - left)
-    return left == right or (relation == "broadcasts to" and left == 1)
 
 
 def _plain(attribute: Any) -> Any:

@@ -16,6 +16,14 @@ from tftrt_ext.lowering.value import INTEGERS, Value
 
 Requirement = tuple[Dim, Relation, Dim]
 
+COMPARISONS: Mapping[str, Callable[[Dim, Dim], Requirement]] = {
+    "Equal": lambda a, b: (a, "==", b),
+    "Less": lambda a, b: (a + 1, "<=", b),
+    "LessEqual": lambda a, b: (a, "<=", b),
+    "Greater": lambda a, b: (b + 1, "<=", a),
+    "GreaterEqual": lambda a, b: (b, "<=", a),
+}
+"""What makes each of TensorFlow's comparisons true."""
 _ARITHMETIC: Mapping[str, Callable[[Any, Any], Any]] = {
     "Add": operator.add,
     "Sub": operator.sub,
@@ -23,6 +31,12 @@ _ARITHMETIC: Mapping[str, Callable[[Any, Any], Any]] = {
     "Min": dims.minimum,
     "Max": dims.maximum,
 }
+
+
+def is_proven(left: Dim, relation: Relation, right: Dim) -> bool:
+    if relation == "<=":
+        return dims.is_natural(right - left)
+    return left == right or (relation == "broadcasts to" and left == 1)
 
 
 class _Opaque(Exception):

@@ -91,10 +91,12 @@ class ModelPlan:
     """The ranks that were assumed, having been seen in the data."""
     races: tuple[Race, ...] = ()
 
+    def walk(self) -> Iterator[FunctionPlan]:
+        return (function for entry in self.entries for function in entry.walk())
+
     @property
     def changes(self) -> bool:
-        functions = (function for entry in self.entries for function in entry.walk())
-        return any(function.placements or function.compiled for function in functions)
+        return any(function.placements or function.compiled for function in self.walk())
 
     def place_of(self, segment: str) -> tuple[FunctionPlan, Placement]:
         """The first, if it has several."""
@@ -103,8 +105,7 @@ class ModelPlan:
         )
 
     def signatures_of(self, segment: str) -> set[str]:
-        functions = (function for entry in self.entries for function in entry.walk())
-        return {f.signature for f in functions for at in f.placements if at.segment == segment}
+        return {f.signature for f in self.walk() for at in f.placements if at.segment == segment}
 
     def functions(self) -> list[FunctionPlan]:
         """Every function that a request runs, but for those that repeat an earlier one's work."""
@@ -162,7 +163,7 @@ def plan_model(
 
 def idle_patterns(plan: ModelPlan, patterns: Sequence[str]) -> list[str]:
     """Those that name no node that computes something."""
-    graphs = [function.analysis.graph for entry in plan.entries for function in entry.walk()]
+    graphs = [function.analysis.graph for function in plan.walk()]
     nodes = [graph.nodes[name] for graph in graphs for name in computing(graph)]
     return [p for p in patterns if not any(refusing.is_named(node, [p]) for node in nodes)]
 

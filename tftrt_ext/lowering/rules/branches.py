@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tftrt_ext.core.graph import Function, Ref
-from tftrt_ext.lowering import dims, walk
+from tftrt_ext.lowering import walk
 from tftrt_ext.lowering.builder import Builder
 from tftrt_ext.lowering.registry import lowers_inside
+from tftrt_ext.lowering.requirements import COMPARISONS, is_proven
 from tftrt_ext.lowering.value import INTEGERS, Unsupported, Value
 
 
@@ -40,15 +41,13 @@ def _truth(value: Value) -> bool | None:
     if value.op in ("And", "Or"):
         truths, decisive = [_truth(x) for x in operands], value.op == "Or"
         return decisive if decisive in truths else None if None in truths else not decisive
-    if not value.op.startswith(("Equal", "Less", "Greater")):
+    if (compare := COMPARISONS.get(value.op.replace("OrEqual", "Equal"))) is None:
         return None
     sizes = [x.known.item() for x in operands if x.known is not None and x.dtype in INTEGERS]
-    return _compared(value.op, *sizes) if len(sizes) == 2 else None
-
-
-def _compared(op: str, a: dims.Dim, b: dims.Dim) -> bool | None:
-    if op == "Equal":
-        differ = _compared("Less", a, b) or _compared("Less", b, a)
-        return True if a == b else False if differ else None
-    room = (b - a if op.startswith("Less") else a - b) - (not op.endswith("OrEqual"))
-    return True if dims.is_natural(room) else False if dims.is_natural(-room - 1) else None
+    if len(sizes) != 2:
+        return None
+    left, relation, right = compare(*sizes)
+    if is_proven(left, relation, right):
+        return True
+    is_below = relation == "==" and is_proven(left + 1, "<=", right)
+    return False if is_below or is_proven(right + 1, "<=", left) else None
