@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests import nets
 from tests.runtime import support
 from tests.runtime.support import WEIGHTS, batches, counts, dense, rows
-from tests.support import run_python
+from tests.support import converter_for, run_python
 from tftrt_ext import runtime
 from tftrt_ext.core.profiles import Profile
 from tftrt_ext.errors import InputError, StateError
@@ -126,3 +127,33 @@ def test_the_builder_gets_no_buffer_that_needs_the_gil():
     test = f"{__file__}::test_tensorrt_rtx_takes_shape_inputs_and_weights_from_either_place"
     done = run_python("-m", "pytest", test, env=os.environ | {"PYTHONMALLOC": "debug"})
     assert "1 passed" in done.stdout
+
+
+FIRST_USE_IN_A_REQUEST = """
+import sys, threading, weakref
+import tensorflow as tf, tftrt_ext
+
+local, importers = threading.local(), []
+
+class Finder:
+    def find_spec(self, name, *_):
+        if name == "onnxruntime":
+            local.mark = Finder()
+            importers.append((threading.get_ident(), weakref.ref(local.mark)))
+
+sys.meta_path.insert(0, Finder())
+tf.config.threading.set_inter_op_parallelism_threads(1)
+model = tf.saved_model.load(sys.argv[1])
+for _ in range(2):
+    model.signatures["serving_default"](x=tf.ones((2, 8)))
+assert [node.engine_runs for node in tftrt_ext.stats()] == [2]
+thread, mark = importers[-1]
+assert thread != threading.get_ident() and mark() is not None
+"""
+
+
+def test_a_thread_of_tensorflow_that_imports_a_backend_keeps_its_state(tmp_path):
+    """Otherwise ONNX Runtime 1.23 crashes in the first request."""
+    converter_for(nets.save_dense(tmp_path / "source")).save(tmp_path / "converted")
+    on_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TFTRT_EXT_BACKEND": "onnxruntime"}
+    run_python("-c", FIRST_USE_IN_A_REQUEST, tmp_path / "converted", env=on_cpu)

@@ -46,6 +46,7 @@ _tables: dict[str, interface.Table] = {}
 _tables_lock = threading.RLock()
 _interceptions: dict[str, _Interception] = {}
 _live_hook: LiveHook | None = None
+_thread = threading.local()
 
 
 @contextlib.contextmanager
@@ -98,8 +99,20 @@ def _create(name: str) -> interface.Backend:
         raise BackendError(f"{error}. {install_hint(name)}") from error
 
 
+def _keep_thread_state() -> None:
+    """Call this before anything that may import a module on a thread of C++'s.
+
+    Python gives such a thread a state for one callback only. A module made with pybind11 remembers
+    the state under which it was imported, and crashes on that thread once the state is gone.
+    """
+    if not hasattr(_thread, "is_kept"):
+        _thread.is_kept = True
+        ctypes.pythonapi.PyGILState_Ensure()  # Never released.
+
+
 @interface.guarded
 def _find_backend(raw_name: bytes) -> int:
+    _keep_thread_state()
     name = raw_name.decode()
     with _tables_lock:
         if name not in _tables:
@@ -117,6 +130,7 @@ def _intercept(
     interception = _interceptions.get(key.decode())
     if interception is None or interception.error is not None:
         return False
+    _keep_thread_state()
     try:
         results = interception.hook(_copies(inputs, input_count))
         if results is None:
@@ -138,6 +152,7 @@ def _live_request(key: bytes, path: bytes, inputs: Any, input_count: int) -> boo
     hook = _live_hook
     if hook is None:
         return False
+    _keep_thread_state()
     try:
         hook(key.decode(), os.fsdecode(path), _copies(inputs, input_count))
     except BaseException:
