@@ -11,9 +11,10 @@ import numpy as np
 from benchmarks import library
 
 SHORT_LIST = (
-    *("hf_bert", "hub_bert", "hub_gpt2", "hub_vit"),
-    *("hf_bert:mixed", "hub_vit:mixed", "resnet50", "mobilenet_v2"),
+    *("hf_bert:mixed", "hub_vit:mixed", "resnet50:smallest"),
+    *("hf_bert", "hub_gpt2", "hub_vit", "hub_bert"),
 )
+"""Those with the longest builds come first."""
 NAMES = tuple(f"{model}{kind}" for model in library.NAMES for kind in ("", ":mixed", ":smallest"))
 
 # The commonest first, and more of them than a conversion has engines.
