@@ -83,6 +83,19 @@ def test_a_graph_that_magnifies_rounding_keeps_its_plan(on_cpu):
     assert built.plans and built.records.plan_checks[0].distance > 0.01
 
 
+def test_a_mask_of_floats_is_no_excuse(on_cpu):
+    text = """(float[n,32] x, float[n,32] mask) => (float[n,32] y) {
+        hidden = Sub(one, mask) bias = Mul(hidden, low) s = Add(x, bias) y = Softmax(s) }"""
+    right, wrong = (model(text, one=np.float32(1), low=np.float32(low)) for low in (-1e9, 0))
+    shapes = (4, 32), (4, 32)
+    options = {"precision": "FP16", "profiles": (Profile.exact(shapes),)}
+    node = segment(right, forms={"weak": Form(wrong)}, **options)
+    real = [[rows(4), np.float32(rows(4) > 0)[::-1]]]
+    with pytest.warns(TftrtWarning, match="refused: its output y differs"):
+        (built,) = engines.with_plans([node], check=lambda s: plan_check.checked(s, real))
+    assert not built.plans
+
+
 def test_one_wrong_id_is_enough_where_rounding_changes_none(on_cpu):
     text = "(float[n,32] x) => (int64[n] y) { p = MatMul(x, w) y = ArgMax<axis=1, keepdims=0>(p) }"
     right, wrong = model(text, w=WEIGHTS), Form(model(text, w=WEIGHTS[:, ::-1]))

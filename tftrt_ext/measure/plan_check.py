@@ -136,7 +136,8 @@ class _Graph:
         random = np.random.default_rng(0)
 
         def nudged(x: np.ndarray) -> np.ndarray:
-            if x.dtype != np.float32:
+            # No precision rounds a mask, and a nudge times -1e9 would excuse any answer.
+            if x.dtype != np.float32 or np.isin(x, (-1, 0, 1)).all():
                 return x
             return np.asarray(x * (1 + 4 * step * (random.random(x.shape, np.float32) - 0.5)))
 
