@@ -56,6 +56,30 @@ def test_what_needs_no_state_is_computed_before_the_loop(tmp_path):
     assert products == [True, False]
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_narrow_lstms_get_idle_units_for_tensorrt_8(backend, tmp_path, monkeypatch):
+    """Its builder would never return for two units at batch 1."""
+    use(backend, monkeypatch)
+    keras.utils.set_random_seed(0)
+    x, settings = keras.Input((None, 8)), {"return_sequences": True, "return_state": True}
+    steps, *states = keras.layers.LSTM(2, **settings)(x)
+    second = keras.layers.LSTM(2)(steps, initial_state=states)
+    model = keras.Model(x, [steps, *states, second, keras.layers.LSTM(3)(x)])
+    source = support.save_function(
+        tmp_path / "model",
+        lambda x: {f"y{index}": y for index, y in enumerate(model(x))},
+        SERIES,
+        held=model.weights,
+    )
+    batches = [{"x": normal(1, length, 8)} for length in (4, 6)]
+    converted = support.convert(source, batches, use_dynamic_shape=True, optimization_level=0)
+    support.assert_same_on_engines(source, converted, batches, nodes=1)
+    (segment,) = support.segments_of(converted)
+    for form, units in ("float", [2, 2, 3]), ("weak", [3, 4, 4]):
+        found = [node for node in segment.forms[form].model.graph if node.op_type == "LSTM"]
+        assert sorted(node.attributes["hidden_size"].as_int() for node in found) == units
+
+
 def tf_keras_layers(folder):
     """Every kind that has a cuDNN twin, one after another. Id 0 is masked."""
     api = pytest.importorskip("tf_keras")

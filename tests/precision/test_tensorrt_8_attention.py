@@ -17,10 +17,11 @@ MASKINGS = {
 }
 
 
-def save(folder, queries, masking):
+def save(folder, queries, masking, then=lambda y: y):
     def serve(k, m, q, v):
         scores = tf.einsum("bqhd,bkhd->bhqk", q, k) / 8
-        return {"y": tf.einsum("bhqk,bkhd->bqhd", MASKINGS[masking](scores, m[:, None]), v)}
+        weights = MASKINGS[masking](scores, m[:, None])
+        return {"y": then(tf.einsum("bhqk,bkhd->bqhd", weights, v))}
 
     k, q, v = (
         tf.TensorSpec([None, queries if name == "q" else LENGTH, HEADS, SIZE], name=name)
@@ -61,3 +62,39 @@ def test_heads_join_the_batch_only_where_that_fuses(masking, rank, tmp_path):
     (softmax,) = weak_nodes(converted, "Softmax")
     assert softmax.attributes.get_int("axis") == rank - 1
     support.assert_same_on_engines(source, converted, batches, nodes=1, atol=0.01)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_dead_rows_are_zeroed_after_the_projection(backend, tmp_path, monkeypatch):
+    use(backend, monkeypatch)
+    kernel, bias = nets.normal(HEADS * SIZE, 16) / 10, nets.normal(16)
+
+    def projected(y):
+        return tf.reshape(y, [-1, 5, HEADS * SIZE]) @ kernel + bias
+
+    source, batch = save(tmp_path, 5, "twice", projected), request(4, 5)
+    batch["m"][2] = False
+    converted = support.convert(source, [batch], precision_mode="FP16")
+    last = weak_nodes(converted, "Where")[-1]
+    assert last.outputs[0].is_graph_output() and last.inputs[2].shape == (16,)
+    support.assert_same_on_engines(source, converted, [batch], nodes=1, atol=0.01)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_mask_on_both_sides_of_a_softmax_keeps_its_axis(backend, tmp_path, monkeypatch):
+    use(backend, monkeypatch)
+
+    def serve(m, x):
+        keys = m[:, None, None]
+        both = tf.cast(keys & tf.linalg.matrix_transpose(keys), "float32")
+        scores = tf.matmul(x[:, None], x[:, None] / 2, transpose_b=True) - 1e4 * both
+        weights = tf.nn.softmax(tf.linalg.matrix_transpose(scores))
+        return {"y": tf.where(keys, weights, 0.0) @ x[:, None]}
+
+    specs = tf.TensorSpec([None, None], "bool", "m"), tf.TensorSpec([None, None, 2], name="x")
+    source = support.save_function(tmp_path / "model", serve, *specs)
+    batches = [{"m": nets.normal(*n) > -0.5, "x": nets.normal(*n, 2)} for n in [(1, 4), (3, 8)]]
+    converted = support.convert(source, batches)
+    (choice,) = weak_nodes(converted, "Where")
+    assert choice.inputs[0].producer().op_type == "Expand"
+    support.assert_same_on_engines(source, converted, batches, nodes=1, atol=1e-3)

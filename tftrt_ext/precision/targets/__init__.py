@@ -44,11 +44,14 @@ TARGETS = (
     Target(
         "weak",
         [
+            tensorrt_8.widen_narrow_lstms,
             tensorrt_8_attention.scale_by_one_number,
             tensorrt_8_attention.select_shown_scores,
             guards.pin(*guards.RULES),
             tensorrt_8_attention.sum_for_one_query,
+            tensorrt_8_attention.expand_later_masks,
             tensorrt_8_attention.merge_heads,
+            tensorrt_8_attention.zero_dead_rows_later,
             tensorrt_8_kernels.release_selections,
             tensorrt_8_kernels.approximate_gelus,
             tensorrt_8_kernels.raise_cubes,

@@ -21,8 +21,11 @@ from tftrt_ext.precision.editing import (
     operand,
     operands,
     rank_of,
+    readers,
 )
 from tftrt_ext.precision.job import Job
+
+_HANGING_UNITS, _SAFE_UNITS = 2, 4
 
 
 def float32_nodes(model: ir.Model) -> tuple[str, ...]:
@@ -125,3 +128,29 @@ def _is_selected(x: ir.Value) -> bool:
     while x.dtype != BOOL and (node := made_by(x, "Cast", "Expand", "Transpose", *RESHAPES)):
         x = operand(node, 0)
     return x.dtype == BOOL or constant(x) is not None or made_by(x, "Where") is not None
+
+
+def widen_narrow_lstms(model: ir.Model, job: Job) -> bool:
+    """Its compiler never ends for an LSTM of two units at batch 1. Idle units change no answer."""
+    editor, was_changed = Editor(model, in_place=True), False
+    for node in nodes_of(model, "LSTM"):
+        if (units := node.attributes["hidden_size"].as_int()) != _HANGING_UNITS:
+            continue
+        ops, idle, was_changed = editor.before(node), _SAFE_UNITS - units, True
+        for index, parts in ((1, 4), (2, 4), (3, 8)):  # The kernel, the recurrent one, the biases.
+            array = np.asarray(constant(operand(node, index)))
+            gates = array.reshape(parts, units, -1)
+            gates = np.pad(gates, [(0, 0), (0, idle), (0, idle * (index == 2))])
+            array = gates.reshape(1, parts * _SAFE_UNITS, *gates.shape[2 : array.ndim])
+            node.replace_input_with(index, editor.constant(f"{node.name}/weights", array))
+        for index in (5, 6):  # The first states.
+            padded = ops.Pad(operand(node, index), np.array([0, 0, 0, 0, 0, idle]))
+            node.replace_input_with(index, padded)
+        node.attributes.add(ir.AttrInt64("hidden_size", _SAFE_UNITS))
+        bounds = [ops.constant([bound], ir.DataType.INT64) for bound in (0, units, -1)]
+        for wide in node.outputs:
+            uses, narrow = readers(wide), editor.derive("Slice", [wide, *bounds], "units")
+            wide.shape = wide.shape and ir.Shape([*wide.shape[:-1], _SAFE_UNITS])
+            for reader, place in uses:
+                reader.replace_input_with(place, narrow)
+    return was_changed

@@ -16,6 +16,7 @@ from tftrt_ext.precision.editing import (
     operand,
     operands,
     rank_of,
+    readers,
     scalar,
 )
 from tftrt_ext.precision.job import Job
@@ -53,6 +54,43 @@ def select_shown_scores(model: ir.Model, job: Job) -> bool:
             ops.redefine("Where", operand(choice, 0), scores, bias)
             was_changed = True
     return was_changed
+
+
+def expand_later_masks(model: ir.Model, job: Job) -> bool:
+    """It may broadcast a mask along the wrong axis after a softmax, if the scores used it too."""
+    editor, was_changed = Editor(model, in_place=True), False
+    for softmax in nodes_of(model, "Softmax"):
+        weights = softmax.outputs[0]
+        for node in _elementwise_after(weights):
+            for index, mask in enumerate(operands(node)):
+                if _is_reused_mask(mask, weights):
+                    ops, was_changed = editor.before(node), True
+                    node.replace_input_with(index, ops.Expand(mask, ops.Shape(weights)))
+    return was_changed
+
+
+def _elementwise_after(x: ir.Value, depth: int = _DEPTH) -> dict[ir.Node, None]:
+    found: dict[ir.Node, None] = {}
+    for node, _ in readers(x) if depth else ():
+        if node.op_type in _AROUND_SOFTMAX:
+            found |= {node: None} | _elementwise_after(node.outputs[0], depth - 1)
+    return found
+
+
+def _is_reused_mask(mask: ir.Value, weights: ir.Value) -> bool:
+    if constant(mask) is not None or mask.shape == weights.shape or set(mask.shape or ()) <= {1}:
+        return False
+    sources = _ancestors(mask)
+    return weights not in sources and not sources.isdisjoint(_ancestors(weights))
+
+
+def _ancestors(x: ir.Value) -> set[ir.Value]:
+    found, pending = set(), [x]
+    while pending:
+        if (x := pending.pop()) not in found and constant(x) is None:
+            found.add(x)
+            pending += operands(node) if (node := x.producer()) else ()
+    return found
 
 
 def sum_for_one_query(model: ir.Model, job: Job) -> bool:
@@ -152,3 +190,39 @@ def _are_alike(*tensors: ir.Value) -> bool:
 
 def _merged(ops: Ops, x: ir.Value) -> ir.Value:
     return ops.Reshape(x, np.array([-1, *_fixed(x)[-2:]]))
+
+
+def zero_dead_rows_later(model: ir.Model, job: Job) -> bool:
+    """A selection between attention and its projection is a kernel of its own. After the
+    projection, where a dead row is the bias, it joins the residual sum's."""
+    editor, was_changed = Editor(model, in_place=True), False
+    for choice in nodes_of(model, "Where") if job.precision == "FP16" else ():
+        if (path := _to_projection(choice)) and not guards.any_pinned(choice, *path):
+            (live, heads, _), (moved, _, _, added) = operands(choice), path
+            moved.replace_input_with(0, heads)
+            ops, (product, bias) = editor.before(added), operands(added)
+            ops.redefine("Where", ops.Squeeze(live, np.array([1])), ops.Add(product, bias), bias)
+            was_changed = True
+    return was_changed
+
+
+def _to_projection(choice: ir.Node) -> list[ir.Node]:
+    """From where(live, heads, 0), alike for all heads, through their merging to a dense layer."""
+    (live, heads, dead), x, path = operands(choice), choice.outputs[0], []
+    for op in ("Transpose", "Reshape", "MatMul", "Add"):
+        if not (node := only_reader(x, op)) or operand(node, 0) is not x:
+            return []
+        path.append(node)
+        x = node.outputs[0]
+    moved, merged, *dense = path
+    before, after = (tuple(node.outputs[0].shape or ()) for node in (moved, merged))
+    weights = (constant(operand(node, 1)) for node in dense)
+    ranks = [array.ndim for array in weights if array is not None]
+    is_named = all(isinstance(size, int) or size.value for size in before)
+    merges = is_named and len(after) == 3 and after[:2] == before[:2]
+    is_plain = moved.attributes.get_ints("perm") == (0, 2, 1, 3) and merges and ranks == [2, 1]
+    sizes = tuple(live.shape or ())
+    is_per_row = (
+        len(sizes) == 4 and sizes[1::2] == (1, 1) and heads.shape == choice.outputs[0].shape
+    )
+    return path if is_plain and is_per_row and scalar(dead) == 0 else []
