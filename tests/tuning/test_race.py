@@ -20,7 +20,7 @@ def clock(monkeypatch):
     verdicts = []
 
     def timed(contenders):
-        *others, (expected,) = (contender() for contender in contenders)
+        *others, (expected,) = (tf.nest.flatten(contender()) for contender in contenders)
         assert all(support.cosine_distance(actual, expected) < 0.01 for (actual,) in others)
         assert len(contenders) == len(verdicts[0])
         return verdicts.pop(0)
@@ -141,6 +141,48 @@ def test_a_race_is_run_on_real_requests(tmp_path, clock):
     with pytest.warns(TftrtWarning, match="depend on what Where"):
         converted = support.convert(source, [nets.normal(32, 8)], never_slower=True)
     assert report.read(converted)["engines"][0]["timing"] == {"engine_ms": 1, "original_ms": 2}
+
+
+@pytest.fixture(scope="module")
+def stepper(tmp_path_factory):
+    """A compiled loop that only its data ends, with a heavy step."""
+    kernel = nets.weight(3, 3, 3, 3)
+
+    @tf.function(jit_compile=True)
+    def settle(x):
+        def step(x, left):
+            return tf.tanh(tf.nn.conv2d(x, kernel, 1, "SAME") + 0.1), left / 2
+
+        return tf.while_loop(lambda x, left: left > 1, step, (x, tf.reduce_max(x) * 2))[0]
+
+    folder = tmp_path_factory.mktemp("stepper") / "model"
+    return support.save_function(
+        folder, lambda images: {"y": settle(images)}, nets.IMAGES, kernel=kernel
+    )
+
+
+@pytest.mark.parametrize("options", [{"never_slower": True}, {"precision_mode": "auto"}])
+@pytest.mark.parametrize("source_ms", [1, 3])
+def test_a_compiled_source_is_raced_whole(stepper, tmp_path, clock, source_ms, options):
+    """The step's engine beats the step's ops, and may still lose to the one program."""
+    clock([1, 2] if "never_slower" in options else [1, 2, 3, 4], [source_ms, 2])
+    converted = support.convert(stepper, BATCHES, destination=tmp_path, **options)
+    described = report.read(converted)
+    text, whole = " ".join(" ".join(report.text(described)).split()), described["races"][-1]
+    assert [entrant["ms"] for entrant in whole["entrants"]] == [source_ms, 2]
+    assert "the signature 'serving_default'" in text and "Converted" in report.page(described)
+    if source_ms == 3:
+        support.assert_same_on_engines(stepper, converted, BATCHES[:1], atol=0.01)
+    else:
+        assert locate.read_proto(converted) == locate.read_proto(stepper)
+        assert "took 1 ms, against 2 ms once converted" in text and "is unchanged" in text
+
+
+def test_a_source_that_would_keep_compiling_is_not_raced_whole(stepper, tmp_path, clock):
+    clock([1, 2])
+    batches = [nets.images(rows, 8) for rows in range(1, 10)]
+    converted = support.convert(stepper, batches, destination=tmp_path, never_slower=True)
+    assert len(report.read(converted)["races"]) == len(support.segments_of(converted)) == 1
 
 
 def test_auto_needs_data(dense, tmp_path, clock):

@@ -27,7 +27,7 @@ from tftrt_ext.partition import planning
 from tftrt_ext.savedmodel import output
 from tftrt_ext.savedmodel.source import Source
 from tftrt_ext.tools.checks import TOLERANCES
-from tftrt_ext.tuning import dimension_names, padding, race, room, strategies
+from tftrt_ext.tuning import compiled_source, dimension_names, padding, race, room, strategies
 
 
 @dataclass(kw_only=True, eq=False)
@@ -275,6 +275,8 @@ class Conversion:
             plan = race.keep_winners(plan, versions, data, judge)
         elif with_plans and self.never_slower:
             plan = race.keep_winners(plan, versions, data)
+        if with_plans and (self.is_auto or self.never_slower):
+            plan = compiled_source.keep_winners(plan, data)
         for segment in plan.segments:
             room.warn_of_contents(segment, origins[segment.name])
         self._staged, self._requests, self._is_ready = Staged(plan), requests, True

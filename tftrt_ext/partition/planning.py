@@ -191,14 +191,26 @@ def without_segments(
     )
 
 
+def without_signatures(plan: ModelPlan, reasons: Mapping[str, str]) -> ModelPlan:
+    """The plan with these signatures as the source has them, for the reasons given."""
+    entries = tuple(
+        _without_engines(entry, reasons[entry.signature]) if entry.signature in reasons else entry
+        for entry in plan.entries
+    )
+    placed = {at.segment for entry in entries for f in entry.walk() for at in f.placements}
+    segments = tuple(segment for segment in plan.segments if segment.name in placed)
+    return dataclasses.replace(plan, entries=entries, segments=segments)
+
+
 def _without_engines(function: FunctionPlan, reason: str) -> FunctionPlan:
-    why = {name: reason for at in function.placements for name in at.region.nodes}
+    regions = *(at.region for at in function.placements), *function.compiled
+    why = {name: reason for region in regions for name in region.nodes}
     bodies = {
         node: tuple(_without_engines(body, reason) for body in inner)
         for node, inner in function.bodies.items()
     }
     reasons = {**function.reasons, **why}
-    return dataclasses.replace(function, placements=(), reasons=reasons, bodies=bodies)
+    return dataclasses.replace(function, placements=(), compiled=(), reasons=reasons, bodies=bodies)
 
 
 class _Planner:

@@ -25,7 +25,7 @@ from tftrt_ext.measure.staged import Staged
 from tftrt_ext.partition.planning import ModelPlan, without_segments
 from tftrt_ext.tuning import contenders, verdict
 
-_MOST_XLA_SHAPES = 8
+MOST_XLA_SHAPES = 8
 """XLA compiles for each new shape, while its request waits."""
 
 
@@ -132,7 +132,7 @@ def _race(
 def _against_xla(
     compiled: Callable[..., Any], calls: Iterable[Sequence[Any]], ops: set[str], shapes: int
 ) -> str | None:
-    if shapes > _MOST_XLA_SHAPES:
+    if shapes > MOST_XLA_SHAPES:
         return f"it would compile anew for each of the data's {shapes} shapes"
     if "Assert" in ops:
         return "it would skip the node's asserts"
