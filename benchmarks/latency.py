@@ -1,6 +1,6 @@
 """The first answer of a new process, its GPU memory, a small request, and eight threads.
 
-python -m benchmarks.latency WORK [resnet50 hf_bert] [--only load cpp]
+python -m benchmarks.latency WORK [resnet50:smallest hf_bert] [--only load cpp]
 
 WORK is the folder in which benchmarks.speed has left those models and their conversions. Each
 contender has a process of its own, and they take turns. Requests go from NumPy arrays to NumPy
@@ -107,7 +107,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     add_arguments(parser)
-    parser.add_argument("models", nargs="*", default=["resnet50", "hf_bert"])
+    parser.add_argument("models", nargs="*", default=["resnet50:smallest", "hf_bert"])
     parser.add_argument("--only", nargs="+", choices=_KINDS, default=_KINDS)
     options, has_failed = parser.parse_args(), False
     for case in [converted_case(name, options) for name in options.models]:

@@ -23,6 +23,7 @@ def draw(records, path):
     for place, (model, workload, rows) in enumerate(races, 1):
         axes = figure.add_subplot(count, _COLUMNS, place)
         times = {name: row["queued_ms"] for name, row in rows.items() if "queued_ms" in row}
+        times.pop("ours-fp16-load", None)  # Its calls cannot be queued.
         # The original would flatten the other bars, so its own may be cut short.
         limit = 1.5 * max((times[name] for name in times if name != "original"), default=1)
         colours = ["#3f8f1f" if name.startswith("ours") else "#999999" for name in times]
