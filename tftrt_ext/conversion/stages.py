@@ -269,17 +269,16 @@ class Conversion:
                 if not race.obstacle(self.backend):
                     versions[precision] = list(map(padding.with_padding, versions[precision]))
         plan = replace(plan, segments=tuple(versions[first]))
-        if with_plans and self.is_auto:
-            asked = self.settings
-            judge = Judge(TOLERANCES, asked.max_error, asked.error_metric, asked.error_quantile)
-            plan = race.keep_winners(plan, versions, data, judge)
-        elif with_plans and self.never_slower:
-            plan = race.keep_winners(plan, versions, data)
         if with_plans and (self.is_auto or self.never_slower):
+            plan = race.keep_winners(plan, versions, data, self._judge() if self.is_auto else None)
             plan = compiled_source.keep_winners(plan, data)
         for segment in plan.segments:
             room.warn_of_contents(segment, origins[segment.name])
         self._staged, self._requests, self._is_ready = Staged(plan), requests, True
+
+    def _judge(self) -> Judge:
+        asked = self.settings
+        return Judge(TOLERANCES, asked.max_error, asked.error_metric, asked.error_quantile)
 
     def _half(self) -> calibration.Settings:
         return replace(

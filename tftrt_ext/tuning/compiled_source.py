@@ -31,18 +31,19 @@ def keep_winners(plan: ModelPlan, data: Sequence[Data]) -> ModelPlan:
         return plan
     unchanged = without_signatures(plan, dict.fromkeys(plan.signatures, ""))
     with Staged(unchanged) as source, Staged(plan) as converted:
-        races = {key: _race(key, traffic[key], (source, converted)) for key in traffic}
+        models = source, converted
+        races = {key: race for key in traffic if (race := _race(key, traffic[key], models))}
     reasons = {
         key: f"XLA compiles the source's signature, which took {race.entrant(TENSORFLOW).ms:.3g} "
         f"ms, against {race.entrant(_CONVERTED).ms:.3g} ms once converted"
         for key, race in races.items()
-        if race and race.winner == TENSORFLOW
+        if race.winner == TENSORFLOW
     }
     kept = without_signatures(plan, reasons)
     dropped = {s.name for s in plan.segments} - {s.name for s in kept.segments}
-    # The report takes a node's race for what runs.
+    # The report would present the winner of an undone race as what runs.
     earlier = (race for race in plan.races if kept.changes and race.node not in dropped)
-    return dataclasses.replace(kept, races=(*earlier, *filter(None, races.values())))
+    return dataclasses.replace(kept, races=(*earlier, *races.values()))
 
 
 def _divided(plan: ModelPlan) -> list[str]:
@@ -56,7 +57,7 @@ def _divided(plan: ModelPlan) -> list[str]:
 
 
 def _traffic(key: str, data: Sequence[Data]) -> list[tuple[Batch, float]]:
-    """A request of each shape, with its share. None where the source would keep compiling."""
+    """A request of each shape, with its share. Empty where the source would keep compiling."""
     counts: Counter[object] = Counter()
     examples: dict[object, Batch] = {}
     for source in data:
