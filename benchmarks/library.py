@@ -336,7 +336,9 @@ def _run_ranker(model: Any, x: dict) -> tuple[Any, Any]:
 
 
 def _run_generator(model: Any, x: dict) -> tuple[Any, Any]:
-    found = model.generate_step({"token_ids": x["ids"], "padding_mask": x["mask"] > 0})
+    # Every step looks for the end of the text, as in real use. This token never comes.
+    end = model.backbone.vocabulary_size
+    found = model.generate_step({"token_ids": x["ids"], "padding_mask": x["mask"] > 0}, (end,))
     return (found["token_ids"],) * 2
 
 

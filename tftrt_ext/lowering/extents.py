@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from tftrt_ext.core.graph import Graph, Ref
 from tftrt_ext.lowering import dims
 from tftrt_ext.lowering.dims import Dim, Expr
-from tftrt_ext.lowering.value import Value
+from tftrt_ext.lowering.value import ANY, Value
 from tftrt_ext.lowering.walk import Walk
 
 Extents = Mapping[str, frozenset[str]]
@@ -16,7 +18,32 @@ _FIXED = ""
 """Stands for the dimensions that a requirement pins. It sorts first, so it wins every tie."""
 
 
-def extents(graph: Graph, names: Iterable[str]) -> Extents:
+class StateAxis(NamedTuple):
+    """An axis of a tensor that a loop carries."""
+
+    arg: Ref
+    """In the loop's body."""
+    place: int
+    """Among the body's arguments, and so among its results."""
+    axis: int
+
+
+Twins = Sequence[Sequence[StateAxis]]
+"""Groups of axes that enter a loop with one free size, as a decoder's tokens and its cache do."""
+
+
+def twins(graph: Graph, names: Iterable[str], loop: str, args: Sequence[str]) -> Twins:
+    """`names` are the nodes beside the loop that can be lowered, and `args` are its body's."""
+    walk, groups = Walk(graph, names), defaultdict(list)
+    for place, (given, arg) in enumerate(zip(graph.nodes[loop].inputs, args, strict=True)):
+        spec = graph.spec(given)
+        if spec.dtype in ANY and spec.shape and None in spec.shape:
+            for axis, size in enumerate(walk.value(given).shape):
+                groups[size].append(StateAxis(Ref(arg), place, axis))
+    return [group for size, group in groups.items() if isinstance(size, Expr) and len(group) > 1]
+
+
+def extents(graph: Graph, names: Iterable[str], alike: Twins = ()) -> Extents:
     """For these nodes, in terms of the tensors that they read from elsewhere."""
     nodes = [graph.nodes[name] for name in names]
     walk = Walk(graph, (node.name for node in nodes))
@@ -43,17 +70,35 @@ def extents(graph: Graph, names: Iterable[str]) -> Extents:
     def tie(sources: set[str]) -> None:
         equal.update(dict.fromkeys(sources - {min(sources)}, min(sources)))
 
+    for group in alike:
+        if steady := set().union(*map(roots, _steady_sizes(walk, group))):
+            tie(steady)
     for left, relation, right in walk.builder.required:
         # A mask that is reshaped to the text's sizes can vary no more than the text does.
         is_bound = relation == "==" or (relation == "broadcasts to" and not isinstance(right, Expr))
         if is_bound and roots(left).isdisjoint(roots(right)):
             tie(roots(left) | roots(right))
         elif relation == "broadcasts to":
-            atom = right.atom if isinstance(right, Expr) else None
-            for other in atom.args if atom and atom.kind == "broadcast" else (right,):
+            for other in _broadcast_from(right):
                 if len(pair := roots(left) | roots(other)) == 2 and _FIXED not in pair:
                     tie(pair)
     return {name: frozenset(map(root, sources)) - {_FIXED} for name, sources in found.items()}
+
+
+def _steady_sizes(walk: Walk, axes: Iterable[StateAxis]) -> Iterator[Dim]:
+    """Of those axes that a step hands on as long as it got them."""
+    for arg, place, axis in axes:
+        result = walk.graph.results[place]
+        while not walk.has(result) and walk.graph.nodes[result.node].op == "Identity":
+            result = walk.graph.nodes[result.node].inputs[0]
+        if walk.has(arg) and walk.has(result):
+            before, after = (walk.value(ref).shape[axis : axis + 1] for ref in (arg, result))
+            yield from (a for a, b in zip(before, after, strict=False) if a in _broadcast_from(b))
+
+
+def _broadcast_from(size: Dim) -> Sequence[Dim]:
+    atom = size.atom if isinstance(size, Expr) else None
+    return atom.args if atom and atom.kind == "broadcast" else (size,)
 
 
 def _items(value: Value) -> list[Dim]:

@@ -70,14 +70,33 @@ class KernelRequest final : public Request {
   }
 
   // Outputs are set only now, since a request can still fail after they are allocated.
-  void SetOutputs(bool answered) {
+  absl::Status SetOutputs(bool answered) {
     for (size_t i = 0; i < outputs_.size(); ++i) {
-      if (!answered) outputs_[i] = tf::Tensor(context_->expected_output_dtype(i + 1));
+      if (!answered) {
+        outputs_[i] = tf::Tensor(context_->expected_output_dtype(i + 1));
+      } else if (device->is_gpu() && context_->output_memory_type(i + 1) == tf::HOST_MEMORY) {
+        TF_RETURN_IF_ERROR(MoveToHost(&outputs_[i]));
+      }
       context_->set_output(i + 1, std::move(outputs_[i]));
     }
+    return absl::OkStatus();
   }
 
  private:
+  absl::Status MoveToHost(tf::Tensor* tensor) {
+    tf::AllocatorAttributes pinned;
+    pinned.set_on_host(true);
+    pinned.set_gpu_compatible(true);
+    tf::Tensor copy;
+    TF_RETURN_IF_ERROR(context_->allocate_temp(tensor->dtype(), tensor->shape(), &copy, pinned));
+    Device::Scope scope(*device);
+    if (!device->Download(copy.data(), tensor->data(), tensor->TotalBytes())) {
+      return absl::InternalError("cannot read an engine's output from the GPU");
+    }
+    *tensor = std::move(copy);
+    return absl::OkStatus();
+  }
+
   bool Allocate(tf::DataType dtype, const tf::TensorShape& shape, tf::Tensor* tensor) {
     // Falling back at once is better than the allocator's ten seconds of waiting for room.
     tf::AllocationAttributes attributes;
@@ -107,7 +126,7 @@ class EngineOp final : public SegmentKernel {
                 absl::FailedPreconditionError(request.error));
     const bool answered = outcome == Node::Outcome::kAnswered;
     context->set_output(0, answered ? one_ : zero_);
-    request.SetOutputs(answered);
+    OP_REQUIRES_OK(context, request.SetOutputs(answered));
   }
 
  private:

@@ -16,6 +16,7 @@ from tftrt_ext.core.races import Race
 from tftrt_ext.core.records import Records
 from tftrt_ext.core.segments import EngineOptions, Segment
 from tftrt_ext.lowering import exactness
+from tftrt_ext.lowering.extents import Twins, twins
 from tftrt_ext.partition import assertions, branches, loops, refusing, roles, settling
 from tftrt_ext.partition.regions import Terms, computing, partition
 from tftrt_ext.partition.sharing import share_sizes
@@ -235,6 +236,7 @@ class _Planner:
         *,
         is_body: bool = False,
         carried: Collection[str] = (),
+        alike: Twins = (),
     ) -> FunctionPlan:
         """`carried` are the arguments of a loop's body that change from step to step."""
 
@@ -256,13 +258,13 @@ class _Planner:
             if wish := self._wish(node):
                 refusals[node.name] = wish
             elif node.op in control_flow.KINDS and PARTS not in node.attrs:
-                bodies[node.name] = self._bodies(analysis, node.name, entry.signature, label)
+                bodies[node.name] = self._bodies(analysis, refusals, node.name, entry, label)
                 is_stepped = any(f.placements for body in bodies[node.name] for f in body.walk())
                 refusals[node.name] = loops.reason(node, broken.get(node.name), is_stepped)
         closed = [name for name in refusals if not bodies.get(name)]
         blocked = refusing.blocked(analysis.flat, closed, self._library)
         refusals |= {name: reason for name, (_, reason) in blocked.items()}
-        terms = self._terms(analysis, refusals, is_body)
+        terms = self._terms(analysis, refusals, is_body, alike)
         analysis, placements, reasons = self._place(analysis, refusals, terms)
         return FunctionPlan(
             entry.name,
@@ -285,7 +287,7 @@ class _Planner:
         return refusing.KEPT if refusing.is_named(node, self._policy.kept) else None
 
     def _bodies(
-        self, analysis: Analysis, node: str, signature: str, label: str
+        self, analysis: Analysis, refused: Collection[str], node: str, outer: Entry, label: str
     ) -> tuple[FunctionPlan, ...]:
         op, graph = analysis.flat.ops[node], analysis.graph
         flats = {name: self._library.inlined(name) for name in control_flow.body_names(op)}
@@ -293,6 +295,8 @@ class _Planner:
             return ()
         is_loop = control_flow.is_loop(op)
         flats = {name: xla.marked_body(flat, op, is_loop=is_loop) for name, flat in flats.items()}
+        lowered = (name for name in computing(graph) if name not in refused)
+        alike = twins(graph, lowered, node, flats[op.get("body")].args) if is_loop else ()
         plans = []
         for index, name in enumerate(control_flow.body_names(op)):
             fixed = control_flow.fixed_args(op, flats[name])
@@ -305,15 +309,17 @@ class _Planner:
                 and flats[name].spec(Ref(arg)).shape is None
             }
             part = "body" if is_loop else f"branch {index}"
-            body = Entry(name, signature, flats[name], values, {})
+            body = Entry(name, outer.signature, flats[name], values, {})
             title, carried = f"{label} > {node} > {part}", set(flats[name].args) - fixed.keys()
-            plans.append(self.plan(body, title, shapes, is_body=True, carried=carried))
+            plans.append(self.plan(body, title, shapes, is_body=True, carried=carried, alike=alike))
         steps = [(f.analysis.graph, at.region) for f in plans[0].walk() for at in f.placements]
         if is_loop and self._policy.thrifty and not loops.is_heavy(steps):
             return (_without_engines(plans[0], loops.LIGHT),)
         return tuple(plans)
 
-    def _terms(self, analysis: Analysis, refusals: Mapping[str, str], is_body: bool) -> Terms:
+    def _terms(
+        self, analysis: Analysis, refusals: Mapping[str, str], is_body: bool, alike: Twins
+    ) -> Terms:
         graph, policy = analysis.graph, self._policy
         found = assertions.find(analysis, self._library)
         terms = Terms(
@@ -323,7 +329,7 @@ class _Planner:
         if not policy.settles or not any(roles.is_heavy(graph.nodes[name]) for name in eligible):
             return terms
         apart = settling.content_arithmetic(graph, set(eligible))
-        extents = lowering.extents(graph, (name for name in eligible if name not in apart))
+        extents = lowering.extents(graph, (name for name in eligible if name not in apart), alike)
         return dataclasses.replace(terms, extents=extents, apart=apart)
 
     def _place(

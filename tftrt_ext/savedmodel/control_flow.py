@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tftrt_ext.core.graph import Ref
-from tftrt_ext.savedmodel import attrs
+from tftrt_ext.savedmodel import attrs, host_steps
 from tftrt_ext.savedmodel.flat import Flat, Op
 from tftrt_ext.savedmodel.function_library import Library
 
@@ -24,7 +24,7 @@ def is_branch(op: Op) -> bool:
 
 
 def body_names(op: Op) -> tuple[str, ...]:
-    """The functions worth converting. A loop's condition runs on the host."""
+    """The functions worth converting, which a loop's condition is not."""
     if is_loop(op):
         return (op.get("body"),)
     return (
@@ -59,16 +59,18 @@ def with_bodies(
     Also returns where each of the old node's outputs went.
     """
     loop = is_loop(op)
-    functions = [*bodies, source.inlined(op.get("cond"))] if loop else list(bodies)
+    functions = list(bodies)
+    if loop:
+        functions[:] = host_steps.placed(bodies[0], source.inlined(op.get("cond")))
     dropped = set(droppable)
-    for function in functions:
-        if loop and function is bodies[0]:
+    for index, function in enumerate(functions):
+        if loop and not index:
             function = _without(function, (), droppable)
         read = function.read_refs()
         dropped -= {i for i, arg in enumerate(function.args) if Ref(arg) in read}
     functions = [
-        _without(function, dropped, dropped if loop and function is bodies[0] else ())
-        for function in functions
+        _without(function, dropped, dropped if loop and not index else ())
+        for index, function in enumerate(functions)
     ]
     names = [target.add("tftrt_body", function) for function in functions]
 

@@ -13,6 +13,7 @@ from tftrt_ext.savedmodel import attrs
 from tftrt_ext.savedmodel.tf_internals import AttrValue, registered_op
 
 ARG = "_Arg"
+HOST = "/device:CPU:0"
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 
 

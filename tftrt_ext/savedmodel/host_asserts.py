@@ -8,14 +8,13 @@ from __future__ import annotations
 
 from tftrt_ext.core.graph import Ref
 from tftrt_ext.savedmodel import attrs
-from tftrt_ext.savedmodel.flat import Flat, Names, Op, closure, identity
+from tftrt_ext.savedmodel.flat import HOST, Flat, Names, Op, closure, identity
 
-_HOST = "/device:CPU:0"
 _LIGHT = frozenset({"int32", "bool", "string"})
 
 
 def on_host(flat: Flat) -> Flat:
-    for name in [op.name for op in flat.ops.values() if op.op == "Assert" and op.device != _HOST]:
+    for name in [op.name for op in flat.ops.values() if op.op == "Assert" and op.device != HOST]:
         chain = closure([name], lambda node: (r.node for r in flat.ops[node].inputs))  # noqa: B023
         args = [arg for arg in flat.args if arg in chain and flat.spec(Ref(arg)).dtype == "int32"]
         work = [flat.ops[node] for node in chain - {name, *args}]
@@ -33,6 +32,6 @@ def _pinned(flat: Flat, check: Op, work: list[Op], arg: Ref) -> Flat:
     # The placer would leave an identity with its input.
     received = Op(names.fresh(sent.name), "Neg", sent.refs, sent.attr, (spec,))
     flat = flat.rewired({}, {check.name: (received.name,)})
-    moved = {op.name: flat.ops[op.name].but(device=_HOST) for op in (*work, check)}
-    new = {sent.name: sent.but(device=_HOST), received.name: received}
+    moved = {op.name: flat.ops[op.name].but(device=HOST) for op in (*work, check)}
+    new = {sent.name: sent.but(device=HOST), received.name: received}
     return flat.but(ops={**flat.ops, **moved, **new}).pruned()
