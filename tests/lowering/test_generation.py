@@ -76,6 +76,21 @@ def test_a_sampler_stops_at_its_end_token(backend, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+def test_a_beam_search_takes_texts_of_other_sizes(backend, tmp_path, monkeypatch):
+    samplers = pytest.importorskip("keras_hub").samplers
+    use(backend, monkeypatch)
+    network = library.build(library.GENERATOR, library.TINY)
+    network.model.compile(sampler=samplers.BeamSampler(2))
+    network.save(source := tmp_path / "model")
+    *seen, unseen = (
+        library.request(library.GENERATOR, library.TINY, *shape)
+        for shape in ((1, 8), (3, 16), (2, 12))
+    )
+    converted = support.convert(source, seen, allow_build_at_runtime=False)
+    assert support.assert_same_on_engines(source, converted, [unseen]).engine_runs > 10
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_transformers_generates_with_an_engine_call_a_token(backend, tmp_path, monkeypatch):
     transformers = pytest.importorskip("transformers")
     use(backend, monkeypatch)

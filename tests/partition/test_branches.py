@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 from tests import support
+from tests.lowering.test_loops import BACKENDS, use
 from tftrt_ext.partition import branches
 
 RANDOM = np.random.default_rng(0)
@@ -75,8 +76,10 @@ BOTH_WAYS = {
 }
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", ONE_WAY)
-def test_a_branch_that_goes_one_way_joins_the_engine(name, tmp_path):
+def test_a_branch_that_goes_one_way_joins_the_engine(name, backend, tmp_path, monkeypatch):
+    use(backend, monkeypatch)
     source = support.save_function(tmp_path / "m", between_products(ONE_WAY[name]), SPEC)
     converted = support.convert(source, DATA[:2], require_full_conversion=True)
     support.assert_same_on_engines(source, converted, DATA, nodes=1)

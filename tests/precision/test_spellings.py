@@ -166,9 +166,7 @@ def test_a_spelling(name, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "name", ["integers, -1e4", "selected, -inf", "both, added", "masked twice", "multiplied"]
-)
+@pytest.mark.parametrize("name", SPELLINGS | UNFUSED)
 def test_a_spelling_on_tensorrt(name, tmp_path):
     check(save(tmp_path, (SPELLINGS | UNFUSED)[name]), {"m": MASK, "x": X})
 
