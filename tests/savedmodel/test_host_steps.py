@@ -107,6 +107,27 @@ def test_no_step_waits_for_tokens_that_the_next_does_not_need(tmp_path):
     support.assert_same_on_engines(source, converted, [ids(2, 6)])
 
 
+@pytest.mark.parametrize(("axes", "device"), [([1, 2], HOST), ([2], HOST), ([], "")])
+def test_only_small_flags_are_fetched_for_a_condition(axes, device, tmp_path):
+    kernel = nets.weight(WIDTH, WIDTH)
+
+    def serve(x):
+        def flags(y):
+            return tf.reduce_any(y > 0.5, axes)
+
+        def step(_, y):
+            y = tf.tanh(tf.nn.relu(y @ kernel) * 0.5)
+            return flags(y), y
+
+        return {"y": tf.while_loop(lambda large, _: tf.reduce_any(large), step, (flags(x), x))[1]}
+
+    spec, x = tf.TensorSpec([None, 3, WIDTH]), nets.normal(2, 3, WIDTH)
+    source = support.save_function(tmp_path / "model", serve, spec, kernel=kernel)
+    converted = support.convert(source, [x])
+    assert {node.device for node in loop_of(converted)[1]} == {device}
+    support.assert_same_on_engines(source, converted, [x])
+
+
 def test_a_condition_on_floats_stays_with_them(tmp_path):
     source = save_until_small(tmp_path / "model", WIDTH)
     _, cond = loop_of(support.convert(source))

@@ -29,7 +29,7 @@ def placed(body: Flat, cond: Flat) -> tuple[Flat, Flat]:
                 attr["_output_hostmem"] = _integers(op.outputs)
             ops[name] = op.but(attr=attr)
         elif op.op in _XLA_SLICES and op.outputs[0].dtype == "int32":
-            ops[name] = op.but(device=HOST)
+            ops[name] = op.but(device=op.device or HOST)
     return body.but(ops=ops), _on_host(cond)
 
 
@@ -54,9 +54,15 @@ def _holds_up_next_step(body: Flat, engine: Op, deciding: Iterable[str]) -> bool
 
 
 def _on_host(cond: Flat) -> Flat:
-    """Unless it reads floats or int64, which are on the GPU and may be large."""
+    """Unless it reads something on the GPU that may be large."""
     work = [op for op in cond.pruned().ops.values() if op.op != ARG]
-    dtypes = {cond.spec(ref).dtype for op in work for ref in (*op.inputs, *op.refs)}
-    if not all(op.is_pure for op in work) or not dtypes <= {"int32", "bool"}:
+    read = (cond.spec(ref) for op in work for ref in op.inputs if ref.node in cond.args)
+    if not all(op.is_pure for op in work) or not all(map(_is_at_hand, read)):
         return cond
-    return cond.but(ops={**cond.ops, **{op.name: op.but(device=HOST) for op in work}})
+    return cond.but(ops={**cond.ops, **{op.name: op.but(device=op.device or HOST) for op in work}})
+
+
+def _is_at_hand(spec: TensorSpec) -> bool:
+    """On the host already, or no more than a flag for each token."""
+    is_small = spec.shape is not None and len(spec.shape) <= 2
+    return spec.dtype == "int32" or (spec.dtype == "bool" and is_small)
