@@ -1,5 +1,6 @@
 """Histograms, and the ranges that the algorithms take from them."""
 
+import gc
 import tracemalloc
 from collections import Counter
 
@@ -134,12 +135,14 @@ def test_memory_does_not_grow_with_the_number_of_batches():
             rng = np.random.default_rng(0)
             return (rng.normal(size=(4, 3, 32, 32)) for _ in range(count))
 
+        gc.disable()  # Graphs hold cycles, so the peak would depend on when those are collected.
         tracemalloc.start()
         try:
             calibrate(nets.residual_net(), source)
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
+            gc.enable()
 
     peak(1)
     assert peak(60) < 1.1 * peak(6)
