@@ -205,12 +205,17 @@ def broadcast(*shapes: tuple[Dim, ...]) -> tuple[Dim, ...]:
     return tuple(_broadcast(sizes) for sizes in zip(*padded, strict=True))
 
 
+def broadcast_from(size: Dim) -> tuple[Any, ...]:
+    """The sizes that were broadcast together to give this one, or else itself."""
+    atom = size.atom if isinstance(size, Expr) else None
+    return atom.args if atom and atom.kind == "broadcast" else (size,)
+
+
 def _broadcast(sizes: tuple[Dim, ...]) -> Dim:
     members: set[Expr] = set()
     for size in sizes:
         if isinstance(size, Expr):
-            atom = size.atom
-            members.update(atom.args if atom and atom.kind == "broadcast" else [size])
+            members.update(broadcast_from(size))
         elif size != 1:
             return size
     if len(members) <= 1:

@@ -79,7 +79,7 @@ def extents(graph: Graph, names: Iterable[str], alike: Twins = ()) -> Extents:
         if is_bound and roots(left).isdisjoint(roots(right)):
             tie(roots(left) | roots(right))
         elif relation == "broadcasts to":
-            for other in _broadcast_from(right):
+            for other in dims.broadcast_from(right):
                 if len(pair := roots(left) | roots(other)) == 2 and _FIXED not in pair:
                     tie(pair)
     return {name: frozenset(map(root, sources)) - {_FIXED} for name, sources in found.items()}
@@ -93,12 +93,8 @@ def _steady_sizes(walk: Walk, axes: Iterable[StateAxis]) -> Iterator[Dim]:
             result = walk.graph.nodes[result.node].inputs[0]
         if walk.has(arg) and walk.has(result):
             before, after = (walk.value(ref).shape[axis : axis + 1] for ref in (arg, result))
-            yield from (a for a, b in zip(before, after, strict=False) if a in _broadcast_from(b))
-
-
-def _broadcast_from(size: Dim) -> Sequence[Dim]:
-    atom = size.atom if isinstance(size, Expr) else None
-    return atom.args if atom and atom.kind == "broadcast" else (size,)
+            pairs = zip(before, after, strict=False)
+            yield from (a for a, b in pairs if a in dims.broadcast_from(b))
 
 
 def _items(value: Value) -> list[Dim]:
