@@ -98,7 +98,9 @@ class _Reader:
         types = [_type(result) for result in op.results]
         if kind == "constant":
             return [self._constant(op.attributes["value"], *types[0])]
-        attrs = {key: _plain(op.attributes[key]) for key in op.attributes}
+        # By index, since iteration gives names in some versions of JAX and pairs in others.
+        pairs = (op.attributes[index] for index in range(len(op.attributes)))
+        attrs = {pair.name: _plain(pair.attr) for pair in pairs}
         if kind in ("custom_call", "composite"):
             kind = (attrs.get("call_target_name") or attrs["name"]).rpartition(".")[2]
             attrs |= attrs.get("composite_attributes") or attrs.get("mhlo.attributes") or {}
