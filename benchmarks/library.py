@@ -104,7 +104,7 @@ def specs(name: str, size: Size = FULL) -> dict[str, tuple[tuple[int | None, ...
         "fields": ((None, _FIELDS), "int64"),
         "numbers": ((None, 13), "float32"),
     }
-    return {key: known.get(key, text) for key in _MODELS[name][0]}
+    return {key: known.get(key, text) for key in _MODELS[FLAX.get(name, name)][0]}
 
 
 def request(name: str, size: Size, count: int, length: int = 0, *, seed: int = 0) -> Batch:
@@ -450,6 +450,8 @@ _MODELS = {
     GENERATOR: (_TEXT, _generator, _run_generator),
 }
 NAMES = tuple(_MODELS)
+FLAX = {"flax_resnet50": "resnet50", "flax_vit": "hub_vit", "flax_bert": "hf_bert"}
+"""flax_models.py exports these. Each takes the requests of its twin."""
 ENCODERS = (
     *("hf_bert", "hf_roberta", "hf_minilm", "hf_albert", "hf_mpnet", "hf_deberta"),
     *("hf_distilbert", "hub_bert"),

@@ -2,8 +2,9 @@
 
     python -m benchmarks.speed FOLDER [--cases hf_bert hf_bert:mixed] [--torch-python PYTHON]
 
-All contenders get ready side by side. Then one at a time has the machine, and FOLDER gets
-results.json and table.md after each case. It exits with 1 if a contender got no figure.
+Several cases get ready side by side. When one is ready, all other work is paused and its
+contenders take turns. FOLDER then gets results.json and table.md.
+It exits with 1 if a contender got no figure.
 """
 
 import argparse
@@ -32,19 +33,24 @@ def parse(arguments):
 
     add("folder", type=Path)
     add("--work", type=Path, help="keeps models and logs for the next run [FOLDER/work]")
-    models = ", ".join(library.NAMES)
+    models = ", ".join(cases.MODELS)
     add_cases(
-        "--cases", f"MODEL, or MODEL:smallest, :mixed or :padded, of {models}", cases.SHORT_LIST
+        "--cases",
+        f"MODEL[:smallest|:largest|:mixed|:padded], of {models}",
+        cases.SHORT_LIST,
     )
-    add_cases("--fp32", "also convert these to FP32 [hub_bert]", ("hub_bert",))
-    add_cases("--int8", "also convert these to INT8 [hf_bert convnext]", ("hf_bert", "convnext"))
+    add_cases("--fp32", "also convert these to FP32")
+    add_cases("--int8", "also convert these to INT8 [hf_bert:largest]", ("hf_bert:largest",))
     add_cases("--cpp", "also call these from C++")
-    add("--torch-python", metavar="COMMAND", help="a Python with torch, torchvision, transformers")
+    add(
+        "--torch-python",
+        metavar="COMMAND",
+        help="a Python with torch, timm and transformers",
+    )
     add(
         "--flags", type=shlex.split, default=[], help="more for convert: --flags='--strategy Range'"
     )
-    add("--jobs", type=int, help="conversions at a time, in the order of the cases [all]")
-    add("--build-jobs", type=int, default=1, help="engines that a conversion builds at a time [1]")
+    add("--jobs", type=int, default=4, help="cases at a time, each of up to 15 GB [4]")
     add("--deadline", type=float, metavar="SECONDS", help="stop building, and time what is ready")
     add("--rounds", type=int, default=3, help="turns of each contender [3]")
     add("--profile", action="store_true", help="write kernels.json too; needs CUPTI")
@@ -62,19 +68,21 @@ async def run(options):
     names = dict.fromkeys(options.cases)
     chosen = [cases.Case(name, str(work), options.layers, options.small) for name in names]
     preparation, records = preparing.Preparation(options), {}
-    try:
-        prepared = await preparation.contenders(chosen)
-        for case, contenders in zip(chosen, prepared, strict=True):
+
+    async def take(case):
+        async with preparation.ready(case) as contenders:
             record = records[case.name] = await _record(case, contenders, options.rounds)
             stored = results.store(options.folder / "results.json", case.name, record)
             (options.folder / "table.md").write_text(results.tables(stored))
-        # Last, since CUPTI leaves a process slower.
-        for case, contenders in zip(chosen, prepared, strict=True) if options.profile else ():
-            found = {key: await measure.profiles(contenders, key) for key in case.workloads()}
-            results.store(options.folder / "kernels.json", case.name, found)
+            if options.profile:  # Last, since CUPTI leaves a process slower.
+                found = {key: await measure.profiles(contenders, key) for key in case.workloads()}
+                results.store(options.folder / "kernels.json", case.name, found)
+
+    try:
+        await asyncio.gather(*map(take, chosen))
     finally:
         await preparation.close()
-    return records
+    return {name: records[name] for name in names}
 
 
 async def _record(case, contenders, rounds):

@@ -9,17 +9,19 @@ import numpy as np
 from benchmarks import library
 
 SHORT_LIST = (
+    *("efficientnet", "convnext", "detector", "resnet50:largest"),
     *(
         f"hf_{model}:{kind}"
         for model in ("bert", "minilm", "mpnet")
         for kind in ("mixed", "padded")
     ),
-    *("hf_bert", "hub_gpt2", "hub_vit", "hf_albert", "hf_deberta", "hub_llama", "hf_wav2vec2"),
-    *("convnext", "efficientnet", "detector", "resnet50:smallest"),
+    *("hf_albert", "hf_mpnet", "hf_deberta", "hub_llama", "hf_wav2vec2"),
+    *(f"{model}:largest" for model in ("hf_bert", "hub_vit", *library.FLAX)),
 )
 """Those with the longest builds come first."""
+MODELS = (*library.NAMES, *library.FLAX)
 NAMES = (
-    *(f"{model}{kind}" for model in library.NAMES for kind in ("", ":smallest")),
+    *(f"{model}{kind}" for model in MODELS for kind in ("", ":smallest", ":largest")),
     *(f"{model}:{kind}" for model in library.ENCODERS for kind in ("mixed", "padded")),
     *(f"{model}:mixed" for model in library.NAMES if "images" in library.specs(model)),
 )
@@ -31,6 +33,7 @@ _OWN_SHAPES = {
     **dict.fromkeys(("lstm", "tf_keras_lstm"), ((1,), (32,))),
     "ranker": ((32,), (2048,)),
     "hub_llama": ((1, 32), (4, 1024)),
+    **dict.fromkeys(("hf_albert", "hf_mpnet", "hf_deberta"), ((8, 64), (32, 128))),
     "hf_wav2vec2": ((8,),),
     **dict.fromkeys(("convnext", "efficientnet", "detector"), ((32,),)),
     library.GENERATOR: ((1, 72), (8, 72)),  # 64 new tokens.
@@ -96,14 +99,15 @@ class Case:
         return json.dumps(dataclasses.astuple(self))
 
     def _fixed(self):
-        return self._usual()[: 1 if self.kind == ":smallest" else None]
+        shapes = self._usual()
+        return {":smallest": shapes[:1], ":largest": shapes[-1:]}.get(self.kind, shapes)
 
     def _usual(self):
         if self.model in _OWN_SHAPES:
             return self._scaled(_OWN_SHAPES[self.model])
         if self._is_text():
             return self._scaled([(1, 32), (8, 64), (32, 128)])
-        return self._scaled([(1,), (32 if self.model in library.TRANSFORMERS else 128,)])
+        return self._scaled([(1,), (32,)])
 
     def _unseen(self):
         """Shapes that are timed, though the conversion did not see them."""

@@ -106,7 +106,14 @@ def export(case, _name):
     if case.model != "lstm":  # Keras writes cuDNN's op into it only if it sees a GPU.
         tf.config.set_visible_devices([], "GPU")
     partial = case.path("partial")
-    library.build(case.model, case.size).save(partial)
+    if case.model in library.FLAX:
+        from benchmarks import flax_models
+
+        example = library.request(case.model, case.size, 1, 2)
+        specs = library.specs(case.model, case.size)
+        flax_models.export(partial, case.model, case.size, specs, example)
+    else:
+        library.build(case.model, case.size).save(partial)
     partial.rename(case.source)
     return {}, {}
 

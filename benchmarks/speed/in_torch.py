@@ -44,9 +44,12 @@ class Served(torch.nn.Module):
         self.name, self.model = name, _model(name, size)
 
     def forward(self, images=None, ids=None, mask=None, samples=None):
-        if self.name in ("resnet50", "convnext"):
+        if self.name in ("resnet50", "convnext", "efficientnet"):
             found = self.model(images)
             return getattr(found, "logits", found).float()
+        if self.name == "detector":
+            anchors = self.model(images).permute(0, 2, 3, 1).reshape(len(images), -1, 4 + 20)
+            return _suppressed(anchors.sigmoid().float())
         if self.name == "hf_vit":
             return self.model(pixel_values=images).last_hidden_state[:, 0].float()
         found = self.model(samples) if ids is None else self.model(ids, attention_mask=mask)
@@ -56,6 +59,20 @@ class Served(torch.nn.Module):
         if self.name in ("hf_minilm", "hf_mpnet"):
             return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
         return states[:, 0] if self.name in ("hf_albert", "hf_deberta") else states.mean(1)
+
+
+@torch.compiler.disable
+def _suppressed(anchors):
+    """The scores of each image's 100 best detections, as torchvision's own detectors find them."""
+    import torchvision
+
+    boxes = torch.cat([anchors[..., :2], anchors[..., :2] + anchors[..., 2:4]], -1)
+    classes = torch.arange(20, device=anchors.device).repeat(anchors.shape[1])
+    best = anchors.new_zeros(len(anchors), 100)
+    for row, corners, scores in zip(best, boxes, anchors[..., 4:].flatten(1), strict=True):
+        kept = torchvision.ops.batched_nms(corners.repeat_interleave(20, 0), scores, classes, 0.5)
+        row[: len(kept)] = scores[kept[:100]]
+    return best
 
 
 def compiled(case, _name):
@@ -88,6 +105,18 @@ def _model(name, size):
         import torchvision
 
         return torchvision.models.resnet50()
+    if name == "efficientnet":
+        import timm
+
+        return _with_statistics(timm.create_model("tf_efficientnetv2_b0"), size)
+    if name == "detector":
+        import torchvision
+
+        features, head = (
+            torchvision.models.mobilenet_v2().features,
+            torch.nn.Conv2d(1280, 144, 3, 1, 1),
+        )
+        return _with_statistics(torch.nn.Sequential(features, head), size)
     if name == "convnext":
         config = transformers.ConvNextConfig(num_labels=1000)
         return transformers.ConvNextForImageClassification(config)
@@ -111,6 +140,14 @@ def _model(name, size):
     modeling_vit.create_bidirectional_mask = lambda *_, **__: None
     config = transformers.ViTConfig(**settings, image_size=size.side)
     return transformers.ViTModel(config, add_pooling_layer=False)
+
+
+def _with_statistics(model, size):
+    """Give the norms one batch's statistics. With their defaults the signal dies out."""
+    for module in model.modules():
+        module.momentum = 1.0
+    model(torch.randn(8, 3, size.side, size.side))
+    return model
 
 
 def _tensors(batch, floats):

@@ -1,23 +1,26 @@
-"""Export, convert, compile and load all contenders side by side, each as soon as it can start.
+"""Export, convert, compile and load contenders side by side, each as soon as it can start.
 
 A model or a conversion that the work folder already holds is used again.
 """
 
 import asyncio
+import contextlib
 import dataclasses
 import json
 import os
 import shlex
+import signal
 import sys
 
 import numpy as np
 
+from benchmarks import library
 from benchmarks.speed.processes import Failure, Process, elapsed, say
 
 _TORCH_TWINS = {
     **{f"{by}_{kind}": f"hf_{kind}" for by in ("hf", "hub") for kind in ("bert", "gpt2", "vit")},
     **{name: name for name in ("hf_minilm", "hf_albert", "hf_mpnet", "hf_deberta", "hf_wav2vec2")},
-    **{name: name for name in ("hub_llama", "resnet50", "convnext")},
+    **{name: name for name in ("hub_llama", "resnet50", "convnext", "efficientnet", "detector")},
 }
 _GRACE = 120
 """Seconds after the deadline, in which saved models may still load."""
@@ -38,40 +41,51 @@ class Contender:
 class Preparation:
     def __init__(self, options):
         self._options, self._tasks, self._processes = options, {}, []
-        self._converting = asyncio.Semaphore(options.jobs or sys.maxsize)
-        self._conversions = {}
+        self._places = asyncio.Semaphore(options.jobs)
+        self._quiet, self._paused_seconds = asyncio.Lock(), 0.0
 
-    async def contenders(self, cases):
-        """For each case, by name: a `Contender`, or why there is none."""
-        self._conversions = {
-            (case, precision): asyncio.ensure_future(self._convert(case, precision))
-            for case in cases
-            for precision in self._precisions(case)
-        }
-        return await asyncio.gather(*map(self._contenders, cases))
+    @contextlib.asynccontextmanager
+    async def ready(self, case):
+        """Gives a case's contenders by name, or why one is missing, while all else is paused."""
+        async with self._places:
+            contenders = await self._contenders(case)
+            own = [c.process for c in contenders.values() if not isinstance(c, str)]
+            async with self._quiet:
+                start, others = elapsed(), [p for p in self._processes if p not in own]
+                for process in others:
+                    process.send(signal.SIGSTOP)
+                try:
+                    yield contenders
+                finally:
+                    for process in others:
+                        process.send(signal.SIGCONT)
+                    self._paused_seconds += elapsed() - start
+            await asyncio.gather(*(process.stop() for process in own))
 
     async def close(self):
         await asyncio.gather(*(process.stop() for process in self._processes))
 
-    def _precisions(self, case):
-        return ["fp16", *(p for p in ("fp32", "int8") if case.name in getattr(self._options, p))]
-
     async def _contenders(self, case):
         options, jobs = self._options, {}
-        jobs["original"] = self._load(case, "original", "original", self._exported(case))
-        jobs["xla"] = self._worker(case, "xla", "in_tensorflow:xla")
+        others = (p for p in ("fp32", "int8") if case.name in getattr(options, p))
+        converted = {p: self._once(self._convert, case, p) for p in ("fp16", *others)}
+
+        async def loaded(name, function, written):
+            """Loading is quick, so it waits until the conversions have given back their memory."""
+            await asyncio.wait(converted.values())
+            await written
+            return await self._worker(case, name, f"in_tensorflow:{function}", grace=_GRACE)
+
+        jobs["original"] = loaded("original", "original", self._exported(case))
+        if case.model not in library.FLAX:  # There the original is XLA's.
+            jobs["xla"] = self._worker(case, "xla", "in_tensorflow:xla")
         if options.torch_python and case.model in _TORCH_TWINS:
-            twin = dataclasses.replace(case, name=_TORCH_TWINS[case.model] + case.kind)
-            jobs["torch"] = self._once(self._torch, twin)
-        for precision in self._precisions(case):
-            name = f"ours-{precision}"
-            jobs[name] = self._load(case, name, "ours", self._conversions[case, precision])
-        routes = {"load": "ours_loaded"} | (
-            {"cpp": "ours_from_cpp"} if case.name in options.cpp else {}
-        )
-        for route, function in routes.items():
-            name = f"ours-fp16-{route}"
-            jobs[name] = self._load(case, name, function, self._conversions[case, "fp16"])
+            jobs["torch"] = self._torch(case)
+        for precision, conversion in converted.items():
+            jobs[f"ours-{precision}"] = loaded(f"ours-{precision}", "ours", conversion)
+        jobs["ours-fp16-load"] = loaded("ours-fp16-load", "ours_loaded", converted["fp16"])
+        if case.name in options.cpp:
+            jobs["ours-fp16-cpp"] = loaded("ours-fp16-cpp", "ours_from_cpp", converted["fp16"])
 
         async def outcome(name):
             try:
@@ -82,18 +96,14 @@ class Preparation:
 
         return dict(zip(jobs, await asyncio.gather(*map(outcome, jobs)), strict=True))
 
-    async def _load(self, case, name, function, written):
-        """Loading is quick, so it waits until the conversions have given back their memory."""
-        await written
-        await asyncio.wait(self._conversions.values())
-        return await self._worker(case, name, f"in_tensorflow:{function}", grace=_GRACE)
-
     async def _torch(self, case):
         # TensorFlow's CUDA libraries and packages would shadow PyTorch's.
         environment = {k: v for k, v in os.environ.items() if k not in _OURS_ALONE}
         environment["TORCHINDUCTOR_COMPILE_THREADS"] = "4"
         python = shlex.split(self._options.torch_python)
-        return await self._worker(case, "torch", "in_torch:compiled", python, environment)
+        twin = dataclasses.replace(case, name=_TORCH_TWINS[case.model] + case.kind)
+        name = f"torch-for-{case.model}"
+        return await self._worker(twin, name, "in_torch:compiled", python, environment)
 
     def _exported(self, case):
         return self._once(self._export, dataclasses.replace(case, name=case.model))
@@ -106,21 +116,20 @@ class Preparation:
         folder, record = case.path(f"ours-{precision}"), case.path(f"ours-{precision}.json")
         if record.exists():
             return
-        async with self._converting:  # Taken first, so that cases start in their order.
-            await self._exported(case)
-            data = await self._once(asyncio.to_thread, _write_sample, case)
-            flags = ["--precision", precision] * (precision != "fp16") + self._options.flags
-            command = [sys.executable, "-m", "tftrt_ext_cli", "convert", case.source, folder]
-            command += ["--data", data, "--no-measure", "--force", *flags]
-            environment = _environment() | {
-                "TFTRT_EXT_BUILD_JOBS": str(self._options.build_jobs),
-                "TF_CUDNN_WORKSPACE_LIMIT_IN_MB": "256",  # The original only shows its shapes here.
-            }
-            start, log = elapsed(), case.path(f"convert-{precision}.log")
-            await (await self._start(command, environment, log)).finish(self._left())
-        seconds = round(elapsed() - start)
+        await self._exported(case)
+        data = await self._once(asyncio.to_thread, _write_sample, case)
+        flags = ["--precision", precision] * (precision != "fp16") + self._options.flags
+        command = [sys.executable, "-m", "tftrt_ext_cli", "convert", case.source, folder]
+        command += ["--data", data, "--no-measure", "--force", *flags]
+        environment = _environment() | {
+            "TF_CUDNN_WORKSPACE_LIMIT_IN_MB": "256",  # The original only shows its shapes here.
+        }
+        process = await self._start(command, environment, case.path(f"convert-{precision}.log"))
+        start = elapsed() - self._paused_seconds
+        await process.finish(self._left())
+        seconds = round(elapsed() - self._paused_seconds - start)
         say(f"{case.name} ours-{precision}: converted in {seconds} s")
-        facts = {"flags": flags, "build_jobs": self._options.build_jobs, "seconds": seconds}
+        facts = {"flags": flags, "seconds": seconds}
         record.write_text(json.dumps(facts | _reported(folder)))
 
     async def _worker(self, case, name, function, python=None, environment=None, grace=0):
@@ -143,7 +152,8 @@ class Preparation:
             return Contender(process, dict(answers), **ready, ready_seconds=seconds)
 
     async def _start(self, command, environment, log):
-        self._processes.append(process := await Process.start(command, environment, log))
+        async with self._quiet:
+            self._processes.append(process := await Process.start(command, environment, log))
         return process
 
     def _once(self, function, *arguments):

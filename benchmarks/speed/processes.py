@@ -72,11 +72,15 @@ class Process:
         await self.stop()
 
     async def stop(self):
-        if not self._is_stopped:
-            self._is_stopped = True
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+        self.send(signal.SIGKILL)
+        self._is_stopped = True
         await self._process.wait()
+
+    def send(self, number):
+        """Signals it, with all that it has started."""
+        if not self._is_stopped:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, number)
 
     async def _within(self, seconds, awaitable):
         try:

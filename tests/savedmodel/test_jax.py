@@ -17,7 +17,7 @@ import jax.numpy as jnp  # noqa: E402
 from jax import lax  # noqa: E402
 from jax.experimental import jax2tf  # noqa: E402
 
-from tests.savedmodel import flax_models  # noqa: E402
+from benchmarks import flax_models  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
@@ -194,6 +194,21 @@ x = layers.LayerNormalization()(layers.Dropout(0.1)(layers.Reshape((64, 8))(x)))
 x = layers.Dense(8, "gelu")(layers.MultiHeadAttention(2, 4)(x, x))
 keras.Model(images, layers.LSTM(4)(x)).export(sys.argv[1], verbose=False)
 """
+
+
+def test_an_export_by_orbax(tmp_path):
+    export = pytest.importorskip("orbax.export")
+    model = flax_models.ResNet((1, 1), 16, 16)
+    parameters = flax_models.seeded(model, *images(2))
+    module = export.JaxModule(parameters, model.apply, input_polymorphic_shape="b, ...")
+    serving = export.ServingConfig(
+        "serving_default",
+        input_signature=[tf.TensorSpec([None, 32, 32, 3], name="images")],
+        tf_postprocessor=lambda logits: {"scores": tf.nn.softmax(logits)},
+    )
+    export.ExportManager(module, [serving]).save(str(source := tmp_path / "source"))
+    converted = support.convert(source, [images(1), images(4)], require_full_conversion=True)
+    support.assert_same_on_engines(source, converted, [images(3)], nodes=1, atol=1e-4)
 
 
 def test_keras_on_jax_has_its_state_compiled_in(tmp_path, monkeypatch):

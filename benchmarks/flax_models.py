@@ -1,4 +1,7 @@
-"""ResNet, ViT and BERT as Flax's examples write them, at any size, and their export by jax2tf."""
+"""ResNet, ViT and BERT as Flax's examples write them, at any size, and their export by jax2tf.
+
+The ResNet has its strides where Keras's has them, so that the two do the same work.
+"""
 
 import flax.linen as nn
 import jax
@@ -23,7 +26,7 @@ class ResNet(nn.Module):
         for stage, depth in enumerate(self.depths):
             for block in range(depth):
                 filters, stride = self.width << stage, 2 if stage and not block else 1
-                y = nn.relu(conv(nn.relu(conv(x, filters, 1)), filters, 3, stride))
+                y = nn.relu(conv(nn.relu(conv(x, filters, 1, stride)), filters, 3))
                 x = nn.relu(
                     conv(y, 4 * filters, 1) + (x if block else conv(x, 4 * filters, 1, stride))
                 )
@@ -96,3 +99,21 @@ def save(folder, function, parameters, specs, shapes, **options):
     module.serve = tf.function(lambda *x: converted(held, *x), specs, autograph=False)
     tf.saved_model.save(module, str(folder), signatures=module.serve)
     return folder
+
+
+def export(folder, name, size, specs, example):
+    """Export one of `library.FLAX`, with the inputs and the output that the others there have."""
+    model = {
+        "flax_resnet50": ResNet(),
+        "flax_vit": ViT(size.layers, size.heads),
+        "flax_bert": Bert(size.layers, size.heads, size.vocabulary),
+    }[name]
+    save(
+        folder,
+        lambda *arguments: {"output": model.apply(*arguments)},
+        seeded(model, *example.values()),
+        [tf.TensorSpec(*spec, key) for key, spec in specs.items()],
+        ["b, n" if key in ("ids", "mask") else "b, ..." for key in specs],
+        with_gradient=False,
+        native_serialization_platforms=("cuda", "cpu"),
+    )
