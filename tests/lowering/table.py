@@ -409,6 +409,15 @@ LINEAR = [
         X,
         Y,
     ),
+    Case(
+        "heads that are tiled for each example",
+        lambda x: tf.matmul(
+            tf.concat([x, -x], 0),
+            tf.tile(weights(2, 3, x.shape[2]), [tf.shape(x)[0], 1, 1]),
+            transpose_b=True,
+        ),
+        SEQUENCE,
+    ),
     Case("BatchMatMul", lambda x: _op("BatchMatMul", x, x, adj_y=True), SEQUENCE),
     Case(
         "BatchMatMulV2",
@@ -1089,15 +1098,18 @@ SCATTERS = [
 
 
 def gradient(name, function, x):
+    scale = 1024 if x is WIDE else 1  # One rounding of a large angle would move its cosine.
+
     def call(x):
         with tf.GradientTape() as tape:
             tape.watch(x)
-            y = tf.sin(function(x))
+            y = tf.sin(function(x) / scale) * scale
         return tape.gradient(y, x)
 
     return Case(f"gradient of {name}", call, x)
 
 
+_NORM = list(1 + weights(4, 4) ** 2)
 GRADIENTS = [
     *(gradient(op, partial(_op, op), WIDE) for op in ("Relu", "Relu6", "LeakyRelu", "Softplus")),
     *(gradient(op, partial(_op, op), X) for op in ("Elu", "Selu", "Sigmoid", "Tanh", "Softmax")),
@@ -1115,6 +1127,13 @@ GRADIENTS = [
     gradient("a norm", lambda x: (x - tf.reduce_mean(x, [1, 2], True)) * weights(1, 4)[0], IMAGE),
     gradient("a class", lambda x: tf.reduce_max(tf.concat([x, x * x], 1), 1)[:, 2], SEQUENCE),
     gradient("a mean", lambda x: tf.reduce_mean(x, [1, 2]), IMAGE),
+    gradient(
+        "a batch norm", lambda x: _op("FusedBatchNormV3", x, *_NORM, is_training=False)[0], IMAGE
+    ),
+    *(
+        Case(op, lambda x, op=op: _op(op, tf.sin(x), x, *_NORM[1:], is_training=False)[:3], IMAGE)
+        for op in ("FusedBatchNormGrad", "FusedBatchNormGradV2")
+    ),
     Case("stitch", lambda x: tf.dynamic_stitch([[0, 1, 2], 1], [x[0, :3], x[1, 0]]), X),
 ]
 

@@ -30,6 +30,16 @@ def test_a_heavy_layer_alone_is_kept(layer, tmp_path):
     support.assert_same_on_engines(source, support.convert(source, [IMAGES]), [IMAGES], nodes=1)
 
 
+def test_a_narrow_layer_alone_is_kept_if_it_does_much_of_the_work(tmp_path):
+    x = normal(50, 64)
+    source = support.save_function(
+        tmp_path / "m",
+        lambda x: unsupported(unsupported(x @ normal(64, 32)) @ normal(32, 4)),
+        tf.TensorSpec([None, 64]),
+    )
+    assert work_of(support.convert(source, [x])) == (50 * 64 * 32, 50 * 68 * 32)
+
+
 def test_past_the_limit_on_engines_the_heaviest_is_kept(tmp_path, monkeypatch):
     def model(x):
         return convolve(unsupported(tf.tanh(tf.nn.relu(convolve(x, 1)) * 2 + 1)), 5)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from tftrt_ext.savedmodel.tf1 import tf1_flow
 
 _PLUMBING = frozenset({"_Arg", "Const", "NoOp"})
 _MANY_WEIGHTS = 2**14
+_LEAST_WORK = 2**10
 _OUT, _MAIN, _APART = range(3)
 
 
@@ -192,10 +194,20 @@ class _Cut:
         return self._too_light(nodes, inputs)
 
     def _is_worth_an_engine(self, node: Node) -> bool:
-        """Say whether a node is worth an engine alone, as a convolution or wide dense layer is."""
+        """Say whether a node is worth an engine alone.
+
+        A convolution or a wide dense layer is, and so is any layer that does much of the work.
+        """
         weights = (self._graph.constants.get(ref) for ref in node.inputs)
         is_wide = any(w is not None and w.size >= _MANY_WEIGHTS for w in weights)
-        return node.op.startswith(roles.CONVOLUTIONS) or (roles.is_heavy(node) and is_wide)
+        if node.op.startswith(roles.CONVOLUTIONS) or (roles.is_heavy(node) and is_wide):
+            return True
+        own = 0 if self._terms.is_body else work.multiply_adds(node, self._graph)
+        return own >= _LEAST_WORK and 4 * own >= self._whole_work
+
+    @functools.cached_property
+    def _whole_work(self) -> int:
+        return sum(work.multiply_adds(node, self._graph) for node in self._nodes)
 
     def _too_light(self, nodes: Sequence[Node], inputs: Sequence[Ref]) -> str | None:
         graph = self._graph

@@ -239,8 +239,21 @@ def matmul(a: Value, b: Value) -> Value:
         return a * b
     if (left := unmerged(a)) and (right := unmerged(b)) and left.shape[:2] == right.shape[:2]:
         return reshape(matmul(left, right), (*a.shape[:-1], b.shape[-1]))
+    if (a.rank, a.shape[0]) == (3, b.shape[0]) and (tiled := _tiled_heads(b)):
+        count, heads = tiled
+        split = reshape(a, (count, heads.shape[0], *a.shape[1:]))
+        return reshape(matmul(split, heads), (*a.shape[:-1], b.shape[-1]))
     shape = (*dims.broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     return a.graph.add("MatMul", [a, b], shape)
+
+
+def _tiled_heads(x: Value) -> tuple[Dim, Value] | None:
+    """Split matrices that are repeated for each example, as DeBERTa's positions are."""
+    source, perm = stored(x)
+    if source.op != "Tile" or x.rank != 3 or perm[0] or source.operand(1).known is None:
+        return None
+    count, *others = x.graph.shapes.of(source.operand(1))
+    return (count, transpose(source.operand(), perm)) if others == [1, 1] else None
 
 
 def repeat(x: Value, factors: Sequence[int]) -> Value:

@@ -31,7 +31,8 @@ def fused_batch_norm(
     exponential_avg_factor: float = 1.0,
 ) -> Sequence[Value]:
     """Also in training mode, which is how Keras 2 exports layer normalization."""
-    if any(graph.ports_read[3:]):
+    # The gradient reads the last one, but uses it only in training.
+    if any(graph.ports_read[3 : None if is_training else 5]):
         raise Unsupported("its scratch outputs are read, and their contents depend on the device")
     axis = Format.named(data_format).order[1]
     graph.require_equal([x.shape[axis]], scale.shape, offset.shape)
@@ -62,6 +63,37 @@ def fused_batch_norm(
         y = arrays.cast(x, "float32") * gain + bias
     scratch = [mean, variance, graph.constant(0, "float32")]
     return [arrays.cast(y, x.dtype), *statistics, *scratch][: len(graph.ports_read)]
+
+
+@lowers("FusedBatchNormGrad", "FusedBatchNormGradV2", "FusedBatchNormGradV3", dtypes=FLOATS)
+def fused_batch_norm_gradient(
+    graph: Builder,
+    slope: Value,
+    x: Value,
+    scale: Value,
+    mean: Value,
+    variance: Value,
+    scratch: Value | None = None,
+    *,
+    epsilon: float,
+    data_format: str,
+    is_training: bool,
+) -> Sequence[Value | None]:
+    """Not in training mode."""
+    if is_training or any(graph.ports_read[3:]):
+        raise Unsupported("it is in training mode, or its scratch outputs are read")
+    axis = Format.named(data_format).order[1]
+    graph.require_equal(slope.shape, x.shape)
+    graph.require_equal([x.shape[axis]], scale.shape, mean.shape, variance.shape)
+    wide, others = arrays.cast(slope, "float32"), [a for a in range(x.rank) if a != axis]
+    inverse = graph.op("Reciprocal", graph.op("Sqrt", variance + epsilon))
+    centred = arrays.cast(x, "float32") - arrays.along(mean, axis, x.rank)
+    return [
+        arrays.cast(wide * arrays.along(scale * inverse, axis, x.rank), x.dtype),
+        arrays.reduce("ReduceSum", wide * centred, others) * inverse,
+        arrays.reduce("ReduceSum", wide, others),
+        *[None] * 2,
+    ]
 
 
 def _spread(vector: Value, axis: int, rank: int) -> Value:
