@@ -137,9 +137,12 @@ def test_tensorflows_reductions_equal_numpys(device):
         np.testing.assert_allclose(actual, wanted, rtol=1e-4)
 
 
-def test_the_queueing_observer_agrees_with_the_direct_one():
+@pytest.mark.parametrize("device", ["CPU", pytest.param("GPU", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("part_bytes", [2**30, 2**14])
+def test_the_queueing_observer_agrees_with_the_direct_one(device, part_bytes, monkeypatch):
     """On a CPU its probe runs on ONNX Runtime, through the same op."""
-    segment = nets.residual_net("queued")
+    monkeypatch.setattr(gpu, "_PART_BYTES", part_bytes)
+    segment = nets.residual_net(f"queued {device} {part_bytes}")
     probe = Probe.of(segment.variants["float"].model, histograms=True)
     data = batches(2, 3, 16, 16, count=1) + batches(1, 3, 8, 24, count=1)
     direct, queued = (
@@ -153,6 +156,7 @@ def test_the_queueing_observer_agrees_with_the_direct_one():
                 observer([x])
                 observer.drain()
     assert queued.device == "CPU"  # The last shape was outside the profile.
+    assert (len(queued._parts) > 2) == (part_bytes < 2**30)
     assert queued.statistics.shapes == direct.statistics.shapes
     assert queued.statistics.peaks == pytest.approx(direct.statistics.peaks, rel=0.01)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
@@ -13,15 +15,27 @@ from tftrt_ext.runtime.backends.onnx_runtime import session
 
 
 def multiply_adds(segment: Segment, shapes: Shapes) -> dict[str, int]:
-    """Count them for one request of these shapes, by the name of the ONNX node.
+    """Count them for one request of these shapes, by the name of the ONNX node."""
+    matmuls = [n for n in segment.variants["float"].model.graph if n.op_type in MATMUL_LIKE]
+    asked = (name_of(value) for node in matmuls for value in (*operands(node), *node.outputs))
+    found = dimensions(segment, shapes, list(dict.fromkeys(asked)))
+    return {
+        name_of(node): count_multiply_adds(
+            node, [found[name_of(x)] for x in operands(node)], found[name_of(node.outputs[0])]
+        )
+        for node in matmuls
+    }
+
+
+def dimensions(segment: Segment, shapes: Shapes, names: Sequence[str]) -> dict[str, list[int]]:
+    """Give the shapes that these tensors of the float graph have in such a request.
 
     Inner dimensions may be computed in the graph, so ONNX Runtime is asked for them. With the
     inputs' dimensions fixed, it folds most of them without running the layers.
     """
-    editor = Editor(segment.variants["float"].model)
-    matmuls = [node for node in editor.graph if node.op_type in MATMUL_LIKE]
-    if not matmuls:
+    if not names:
         return {}
+    editor = Editor(segment.variants["float"].model)
     feed = {}
     for binding, entry in zip(segment.inputs, shapes, strict=True):
         value = editor.values[binding.name]
@@ -33,17 +47,10 @@ def multiply_adds(segment: Segment, shapes: Shapes) -> dict[str, int]:
             feed[binding.name] = np.zeros(entry, value.dtype.numpy())
             value.shape = ir.Shape(entry)
 
-    asked = dict.fromkeys(value for node in matmuls for value in (*operands(node), *node.outputs))
     editor.graph.outputs.clear()
-    for value in asked:
-        dimensions = editor.derive("Shape", [value], "dimensions", ir.DataType.INT64)
-        dimensions.shape = None
-        editor.graph.outputs.append(dimensions)
+    for name in names:
+        sizes = editor.derive("Shape", [editor.values[name]], "dimensions", ir.DataType.INT64)
+        sizes.shape = None
+        editor.graph.outputs.append(sizes)
     outputs = session(editor.model).run(None, feed)
-    found = {value: dims.tolist() for value, dims in zip(asked, outputs, strict=True)}
-    return {
-        name_of(node): count_multiply_adds(
-            node, [found[value] for value in operands(node)], found[node.outputs[0]]
-        )
-        for node in matmuls
-    }
+    return {name: dims.tolist() for name, dims in zip(names, outputs, strict=True)}

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import math
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -17,6 +17,18 @@ from tftrt_ext.calibration.collect.observer import Observer, Probe
 from tftrt_ext.calibration.collect.statistics import BINS, Channels, Histogram
 from tftrt_ext.core.profiles import Profile, Shapes
 from tftrt_ext.core.segments import Binding, EngineOptions, Segment, shapes_of
+from tftrt_ext.evaluation.multiply_adds import dimensions
+from tftrt_ext.precision import passes
+from tftrt_ext.precision.editing import copy_of
+from tftrt_ext.runtime.backends import onnx_runtime
+
+_PART_BYTES = 2**30
+_MOST_PARTS = 8
+"""Each part costs a build."""
+
+
+class _Declined(Exception):
+    pass
 
 
 def available() -> bool:
@@ -62,31 +74,13 @@ class GpuObserver(Observer):
     def __init__(self, segment: Segment, probe: Probe, shapes: Collection[Shapes]) -> None:
         super().__init__(segment, probe)
         self._queue: deque[Sequence[np.ndarray]] = deque()
-        self._name = f".{segment.name}/calibration"
         self._resources = contextlib.ExitStack()
-        outputs = tuple(
-            Binding.of(value)
-            for value in probe.model.graph.outputs[len(segment.outputs) :]
-            if value.dtype is not None and value.shape is not None
-        )
-        watched = dataclasses.replace(
-            segment,
-            name=self._name,
-            outputs=segment.outputs + outputs,
-            variants=precision.variants(probe.model),
-            precision="FP32",
-            fallback_weights=(),
-            profiles=(_covering(segment, shapes),),
-            plans=(),
-            options=EngineOptions(
-                allow_build_at_runtime=True,
-                maximum_cached_engines=0,
-                workspace_bytes=segment.options.workspace_bytes,
-                optimization_level=0,
-            ),
-            live_requests=0,
-        )
-        self._loaded = self._resources.enter_context(writing.loaded([watched]))
+        profile = _covering(segment, shapes)
+        self._parts = [
+            _watching(segment, probe, places, profile, f".{segment.name}/calibration {number}")
+            for number, places in enumerate(_parts(segment, probe, profile.max))
+        ]
+        self._loaded = self._resources.enter_context(writing.loaded(self._parts))
 
     def __call__(self, inputs: Sequence[np.ndarray]) -> None:
         self._queue.append(inputs)
@@ -99,15 +93,20 @@ class GpuObserver(Observer):
                 super().__call__(inputs)
 
     def _observe(self, inputs: Sequence[np.ndarray]) -> bool:
+        def outputs() -> Iterator[tuple[str, tf.Tensor]]:
+            for part in self._parts:
+                if (tensors := runtime.run(self._loaded, part.name, list(inputs))) is None:
+                    raise _Declined
+                pending = deque(zip((x.name for x in part.outputs), tensors, strict=True))
+                del tensors
+                while pending:
+                    yield pending.popleft()
+
         try:
             with tf.device("GPU:0"):
-                outputs = runtime.run(self._loaded, self._name, list(inputs))
-                if outputs is None:
-                    return False
                 shapes = shapes_of(self._segment, inputs)
-                named = zip(self._probe.output_names, outputs, strict=True)
-                seen, _ = self._probe.reduce(shapes, named, histogram_of, channels_of)
-        except tf.errors.OpError:  # Out of memory, or a fallback where those are errors.
+                seen, _ = self._probe.reduce(shapes, outputs(), histogram_of, channels_of)
+        except (_Declined, tf.errors.OpError):  # It is out of memory, or has no engine.
             return False
         self.statistics.merge(seen)
         return True
@@ -116,6 +115,54 @@ class GpuObserver(Observer):
         self._queue.clear()
         self._resources.close()
         super().close()
+
+
+def _parts(segment: Segment, probe: Probe, largest: Shapes) -> list[list[int]]:
+    """Divide the probe's added outputs among engines, each of which gives all of its own at once.
+
+    Every engine starts from the request, so that its profile is the segment's.
+    """
+    try:
+        found = dimensions(segment, largest, probe.tensors)
+    except onnx_runtime.REFUSALS:  # The corner of a range need not be a valid request.
+        found = {}
+    ends = np.cumsum([4 * math.prod(found.get(name, ())) for name in probe.tensors])
+    total = int(ends[-1]) if ends.size else 1
+    count = min(math.ceil(total / _PART_BYTES), _MOST_PARTS)
+    first = len(segment.outputs)
+    parts: list[list[int]] = [[] for _ in range(max(count, 1))]
+    for index in range(len(probe.output_names) - first):
+        share = (ends[index] - 1) / max(total, 1) if index < ends.size else 1
+        parts[min(int(share * count), len(parts) - 1)].append(first + index)
+    return [part for part in parts if part] or [list(range(first))]
+
+
+def _watching(
+    segment: Segment, probe: Probe, places: Sequence[int], profile: Profile, name: str
+) -> Segment:
+    """Return an FP32 segment that gives only these outputs of the probe."""
+    model = copy_of(probe.model)
+    kept = [model.graph.outputs[place] for place in places]
+    model.graph.outputs.clear()
+    model.graph.outputs.extend(kept)
+    return dataclasses.replace(
+        segment,
+        name=name,
+        outputs=tuple(map(Binding.of, kept)),
+        variants=precision.variants(passes.tidy(model)),
+        precision="FP32",
+        text_inputs=(),
+        fallback_weights=(),
+        profiles=(profile,),
+        plans=(),
+        options=EngineOptions(
+            allow_build_at_runtime=True,
+            maximum_cached_engines=0,
+            workspace_bytes=segment.options.workspace_bytes,
+            optimization_level=0,
+        ),
+        live_requests=0,
+    )
 
 
 def _covering(segment: Segment, seen: Collection[Shapes]) -> Profile:
