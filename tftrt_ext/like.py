@@ -40,12 +40,11 @@ class Earlier:
         """Return the converter's arguments that made it, as far as it records them."""
         stored = self.segments[0].records.options or self._arguments_from_segments()
         found = {name: value for name, value in stored.items() if name in vars(Options())}
-        if found["precision_mode"] == "AUTO":  # The race is over, and its winners are followed.
-            is_mixed = any(segment.precision == "INT8" for segment in self.segments)
-            found["precision_mode"] = "INT8" if is_mixed else "FP16"
-            found |= (
-                {} if is_mixed else dict.fromkeys(["max_error", "error_metric", "error_quantile"])
-            )
+        winners = {race["winner"] for race in self._report.get("races", ())}
+        if found["precision_mode"] == "AUTO" or "FP16" in winners:  # The winners are followed.
+            eight = {segment.precision for segment in self.segments} & {"INT8", "FP8"}
+            found["precision_mode"] = min(eight, default="FP16")
+            found |= {} if eight else dict.fromkeys(["max_error", "error_metric", "error_quantile"])
         if found["dynamic_shape_profile_strategy"] == BATCH_ONLY:
             found["dynamic_shape_profile_strategy"] = None
         if keys := list(self._report.get("signatures", ())):

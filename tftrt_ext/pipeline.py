@@ -48,12 +48,15 @@ def run(
             raise LeaveOut(dict.fromkeys(too_large, exclusions.OVERSIZED))
         shapes = shapes or Recording(shapes=calibration.cached_shapes(model.segments, options))
         segments = profiles.choose(model, shapes, options)
+        runs_engines = with_plans and plan_check.is_possible(options.backend)
+        races = with_plans and (options.is_auto or options.never_slower)
         candidates = {
             each.precision_mode: calibration.apply(original, segments, shapes, ranges, each)
             for each in options.candidates
         }
-        runs_engines = with_plans and plan_check.is_possible(options.backend)
-        races = with_plans and (options.is_auto or options.never_slower)
+        if races and (rivalled := race.rivalled_by_fp16(candidates, options)):
+            narrowed = calibration.apply(original, segments, shapes, ranges, options.as_fp16())
+            candidates["FP16"] = [segment for segment in narrowed if segment.name in rivalled]
         # The calibration data comes first, since TF-TRT's scripts give zeros for the shapes.
         inputs = samples.collect(original, segments, [ranges, shapes] * (runs_engines or races))
     candidates = {name: list(map(guarded, segments)) for name, segments in candidates.items()}

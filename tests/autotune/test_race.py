@@ -231,3 +231,14 @@ def test_on_a_gpu_every_entrant_is_timed_and_the_fastest_is_kept(split, tmp_path
     kept = [each["winner"] for each in races if each["winner"] in ("FP16", "INT8")]
     assert [segment.precision for segment in support.segments_of(tmp_path)] == kept
     answers_on_engines(split, tmp_path, nodes=len(kept))
+
+
+def test_int8_must_beat_fp16_too_and_the_next_conversion_follows(split, clock, tmp_path):
+    clock([1, 2, 3], [2, 1, 3])  # INT8, FP16 and TensorFlow.
+    options = {"precision_mode": "INT8", "never_slower": True, "keep_float": "none"}
+    with pytest.warns(TftrtWarning, match="is FP16, which took 1 ms here. In INT8, it took 2 ms"):
+        converted = support.convert(split, BATCHES, destination=tmp_path / "old", **options)
+    again = support.convert(split, BATCHES, destination=tmp_path / "new", like=converted)
+    for folder in (converted, again):
+        assert [segment.precision for segment in support.segments_of(folder)] == ["INT8", "FP16"]
+        answers_on_engines(split, folder, nodes=2)

@@ -17,7 +17,7 @@ from tftrt_ext.autotune import verdict
 from tftrt_ext.core.options import Options
 from tftrt_ext.core.records import TENSORFLOW, XLA, Entrant, Race, Timing
 from tftrt_ext.core.segments import Segment, shapes_of
-from tftrt_ext.errors import cause_of
+from tftrt_ext.errors import cause_of, warn
 from tftrt_ext.evaluation import timing
 from tftrt_ext.evaluation.comparison import Comparison, Criteria, Reference
 from tftrt_ext.evaluation.recording import Recording
@@ -41,6 +41,13 @@ def obstacle(backend: str | None) -> str | None:
     return None if backend in (None, here) else f"{backend} is not the backend that runs here"
 
 
+def rivalled_by_fp16(versions: Mapping[str, Sequence[Segment]], options: Options) -> set[str]:
+    """Name the 8-bit nodes that must beat FP16 too. Times on the CPU would say nothing of that."""
+    if options.is_auto or obstacle(options.backend):
+        return set()
+    return {s.name for s in versions[options.precision_mode] if s.precision in ("INT8", "FP8")}
+
+
 def keep_winners(
     partitioned: PartitionedModel,
     versions: Mapping[str, Sequence[Segment]],
@@ -48,7 +55,7 @@ def keep_winners(
     recording: Recording,
     options: Options,
 ) -> PartitionedModel:
-    """Race each node. `versions` has built segments by precision, the most exact first.
+    """Race each node. `versions` has built segments by precision.
 
     Under AUTO, errors count and XLA enters. A node with no `inputs` keeps its first version.
     """
@@ -95,6 +102,14 @@ def keep_winners(
             ]
     limits = {name: each.limit_for() for name, each in criteria.items()}
     races = verdict.decide(races, limits, error_together)
+    for race in () if criteria else races:
+        if race.winner == "FP16" != (asked := options.precision_mode):
+            slower, ms = race.entrant(asked), race.entrant("FP16").ms
+            warn(
+                f"{race.node} is FP16, which took {ms:.3g} ms here. In {asked}, "
+                f"{slower.note or f'it took {slower.ms:.3g} ms'}. To keep {asked} all the same, "
+                "turn never_slower off."
+            )
     return _recorded(partitioned, versions, races, "AUTO" if criteria else "never_slower")
 
 
