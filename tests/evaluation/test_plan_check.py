@@ -11,6 +11,7 @@ from tests import nets, support
 from tests.runtime.support import WEIGHTS, batches, dense, model, rows, segment
 from tftrt_ext import runtime
 from tftrt_ext.build import plan_building, writing
+from tftrt_ext.converter import conversion_for
 from tftrt_ext.core.options import Options
 from tftrt_ext.core.profiles import Profile
 from tftrt_ext.core.segments import GraphVariant
@@ -142,3 +143,37 @@ def test_a_refusal_fails_a_full_conversion(on_cpu):
     wrong = dataclasses.replace(faulty(), profiles=(batches(4),))
     with pytest.raises(InputError, match="was refused"):
         built_and_checked(wrong, require_full_conversion=True)
+
+
+def test_a_refused_plan_is_repaired_with_the_node_that_needs_fp32(on_cpu):
+    """Its graph stands for a builder that goes wrong for four rows, unless `r` is in FP32."""
+
+    def remake(imprecise):
+        size = np.array([-1 if "node_r" in imprecise else 4])
+        return {"weak": GraphVariant(model(FAULTY, w=WEIGHTS, k=size), tuple(imprecise))}
+
+    node = dataclasses.replace(faulty(overflow_guard=False), remake=remake)
+    with pytest.warns(TftrtWarning, match=r"\[4, 32\] failed .* 1 more node.* such as node_r"):
+        (built,) = built_and_checked(node)
+    assert built.profiles == node.profiles and built.variants["weak"].float32_nodes == ("node_r",)
+    assert [plan.profile for plan in built.plans if plan.checked_on] == [0, 1, 2]
+    assert not built.records.build_errors and built.options.allow_build_at_runtime
+    with writing.loaded([built]) as loaded:
+        (y,) = runtime.run(loaded, built.name, [rows(4)])
+    assert support.relative_error(y, np.maximum(rows(4) @ WEIGHTS, 0)) < 0.005
+
+
+def test_a_fault_that_fp32_does_not_cure_loses_its_profile(on_cpu):
+    node = faulty(overflow_guard=False)
+    with pytest.warns(TftrtWarning, match="refused"):
+        (built,) = built_and_checked(dataclasses.replace(node, remake=lambda **_: node.variants))
+    assert built.profiles == (batches(2), batches(1, 8))
+
+
+def test_a_conversion_can_make_its_variants_again_with_a_node_in_fp32(convnet):
+    conversion = conversion_for(convnet, precision_mode="FP16")
+    conversion.convert()
+    (node,) = conversion.finished().partitioned.segments
+    name = next(x.name for x in node.variants["weak"].model.graph if x.op_type == "Conv")
+    assert name not in node.variants["weak"].float32_nodes
+    assert name in node.remake(imprecise=[name])["weak"].float32_nodes

@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 from tests import nets, support
+from tests.lowering.test_loops import BACKENDS, use
 from tftrt_ext.lowering import lookup_tables
 
 pytestmark = pytest.mark.slow
@@ -69,3 +70,56 @@ def test_a_float64_result_stays_in_tensorflow(tmp_path):
     support.assert_same_on_engines(source, converted, [request(2, 9)])
     roots = support.call(converted, request(2, 9))["roots"]
     np.testing.assert_array_equal(roots, support.call(source, request(2, 9))["roots"])
+
+
+def save_rotary(folder, width, positions=lambda n: tf.range(n, dtype=tf.float32)):
+    """The weights are a table of this width, of which the model reads eight columns."""
+    words = nets.normal(2048, width)
+    frequencies = np.float32(1e4 ** -np.linspace(0, 1, 4))
+
+    def serve(ids):
+        x = tf.gather(words, ids)[..., :8]
+        angles = tf.tile(positions(tf.shape(ids)[1])[:, None] * frequencies, [1, 2])
+        return {"y": x * tf.cos(angles) + tf.concat([-x[..., 4:], x[..., :4]], -1) * tf.sin(angles)}
+
+    return support.save_function(folder / "model", serve, tf.TensorSpec([None, None], tf.int32))
+
+
+def ids(length):
+    return np.random.default_rng(length).integers(0, 2048, (2, length), "int32")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_rotary_angles_become_a_sliced_table(backend, tmp_path, monkeypatch):
+    use(backend, monkeypatch)
+    source = save_rotary(tmp_path, 1024)
+    converted = support.convert(source, [ids(8), ids(4096)], precision_mode="FP16")
+    (segment,) = support.segments_of(converted)
+    assert not {"Cos", "Sin"} & {node.op_type for node in segment.variants["float"].model.graph}
+    assert not segment.variants["weak"].float32_nodes
+    support.assert_same_on_engines(source, converted, [ids(9), ids(4096)], nodes=1, atol=0.01)
+    with support.counting() as counts:
+        support.assert_close(support.call(converted, ids(4097)), support.call(source, ids(4097)))
+    assert counts.fallback_reasons == {"unsuited_sizes": 1}
+
+
+def test_data_past_the_tables_end_keeps_its_engine(tmp_path):
+    source = save_rotary(tmp_path, 1024)
+    converted = support.convert(source, [ids(8), ids(6000)], precision_mode="FP16")
+    support.assert_same_on_engines(source, converted, [ids(5000)], atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("width", "positions"),
+    [
+        (8, lambda n: tf.range(n, dtype=tf.float32)),  # The table would outweigh the model.
+        (1024, lambda n: tf.range(n, dtype=tf.float32) / tf.cast(n, tf.float32)),
+        (1024, lambda n: tf.range(n, dtype=tf.float32)[::-1]),
+    ],
+)
+def test_other_angles_are_computed(width, positions, tmp_path):
+    source = save_rotary(tmp_path, width, positions)
+    converted = support.convert(source, [ids(8), ids(64)], precision_mode="FP16")
+    (segment,) = support.segments_of(converted)
+    assert "Sin" in {node.op_type for node in segment.variants["float"].model.graph}
+    support.assert_same_on_engines(source, converted, [ids(33)], nodes=1, atol=0.01)

@@ -8,6 +8,7 @@ import onnx_ir as ir
 import tensorflow as tf
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
+from onnx.reference.ops.op_dequantize_linear import DequantizeLinear_19
 
 from tests import support
 from tftrt_ext import runtime
@@ -32,6 +33,15 @@ class TRT_QuantizedAttention(OpRun):
         return ((steps * np.float32(step) @ v).astype(q.dtype),)
 
 
+class DequantizeLinear(DequantizeLinear_19):
+    """The evaluator has none for earlier opsets."""
+
+    op_domain = ""
+
+    def _run(self, *inputs, axis, **later_attributes):
+        return super()._run(*inputs, axis=axis)
+
+
 def checked(model):
     """The model's proto, once ONNX's checker has passed it. That knows no hint for TensorRT."""
     proto = ir.to_proto(model)
@@ -45,7 +55,8 @@ def checked(model):
 
 
 def evaluator(model):
-    return ReferenceEvaluator(checked(model), new_ops=[TRT_QuantizedAttention])
+    ops = [TRT_QuantizedAttention, *[DequantizeLinear] * (model.opset_imports[""] < 19)]
+    return ReferenceEvaluator(checked(model), new_ops=ops)
 
 
 def call(folder, batch, variant="strong"):

@@ -29,11 +29,14 @@ def test_a_family(name, tmp_path):
         s for s in support.segments_of(converted) if half.heavy_types(s.variants["strong"])
     )
     assert bool(segment.variants["weak"].float32_nodes) == (name in WITH_PINS)
+    # Whisper's mask comes from a branch in TensorFlow, and 8.6 may round any input.
+    assert ("typed" in segment.variants) == (name in ("hf_t5", "hub_llama"))
+    assert segment.has_no_range_on_8_6 == (name == "hf_gpt2")
     (plan,) = segment.records.plan_contents
     # DeBERTa reshapes its scores after a bias, which the `Attention` op cannot say.
     assert plan.fuses_attention == (name != "hf_deberta") and plan.float32_share == 0
     expected = support.call(source, batches[1])["output"]
-    for variant in {"strong", "attention"} & segment.variants.keys():
+    for variant in {"strong", "attention", "typed"} & segment.variants.keys():
         assert half.heavy_types(segment.variants[variant]) == {ir.DataType.FLOAT16}
         actual = half.call(converted, batches[1], variant)["output"]
         assert np.isfinite(actual).all() and support.relative_error(actual, expected) < 0.005

@@ -297,7 +297,7 @@ def test_what_is_assumed_of_a_mask_is_checked_and_not_exported(name, dtype, late
 def test_what_a_mask_hides_stays_hidden(name, padding, tmp_path):
     def serve(k, m):
         scores = tf.matmul(np.abs(X[:1, :, :16]), k, transpose_b=True)
-        return {"y": SPELLINGS[name](scores[:, None], m[:, None, None])}
+        return {"y": (SPELLINGS | UNFUSED)[name](scores[:, None], m[:, None, None])}
 
     specs = tf.TensorSpec([1, 12, 16], name="k"), tf.TensorSpec([1, 12], "int32", "m")
     source = support.save_function(tmp_path / "model", serve, *specs)

@@ -55,7 +55,7 @@ SPELLINGS = {
     "integers, from zero down": lambda s, m: softmax(s / 4 + (floats(m) - 1) * 1e9),
     "lowest": lambda s, m: softmax((1 - floats(flags(m))) * LOWEST + s / 4),
     "scaled last": lambda s, m: softmax((s + (1 - floats(m)) * -1e9) / 48**0.5),
-    "selected, -1e4": lambda s, m: softmax(tf.where(flags(m), s / 4, -1e4)),
+    "selected, -1e9": lambda s, m: softmax(tf.where(flags(m), s / 4, -1e9)),
     "selected, -inf": lambda s, m: softmax(tf.where(m == 0, -np.inf, s / 4)),
     "added, -inf": lambda s, m: softmax(s / 4 + tf.where(m > 0, 0.0, -np.inf)),
     "causal": lambda s, m: softmax(tf.where(causal(s), s / 4, -1e9)),
@@ -75,12 +75,14 @@ SPELLINGS = {
     ),
     "masked twice, by integers": lambda s, m: softmax(s / 4 + (1 - (f := floats(m))) * -1e9) * f,
     "relative bias": lambda s, m: softmax(s / 4 + (BIAS + (1 - floats(m)) * -1e9)),
-    "relative bias, selected": lambda s, m: softmax(tf.where(flags(m), s / 4 + BIAS, -1e4)),
+    "relative bias, selected": lambda s, m: softmax(tf.where(flags(m), s / 4 + BIAS, -1e9)),
     "transposed": lambda s, m: softmax(flipped(flipped(s) / 4 + flipped((1 - floats(m)) * -1e9))),
     "spelled out": lambda s, m: stable(s / 4 + (1 - floats(m)) * -1e9),
 }
 # The `Attention` op cannot say these, but they need no FP32 either.
 UNFUSED = {
+    # With no norm before them, the scores could fall below this.
+    "selected, -1e4": lambda s, m: softmax(tf.where(flags(m), s / 4, -1e4)),
     "multiplied": lambda s, m: softmax(
         s / 4 * floats(causal(s)) - 1e4 * (1 - floats(causal(s))) + (1 - floats(m)) * -1e4
     ),
@@ -108,7 +110,7 @@ LOOKALIKES = {
 }
 
 
-def save(folder, weigh, *, groups=HEADS, cross=False, mask="int32"):
+def save(folder, weigh, *, groups=HEADS, cross=False, mask="int32", norm=lambda x: x):
     sizes = HEADS * SIZE, groups * SIZE, groups * SIZE
     weights = [nets.weight(HEADS * SIZE, size, seed=seed) for seed, size in enumerate(sizes)]
 
@@ -119,6 +121,7 @@ def save(folder, weigh, *, groups=HEADS, cross=False, mask="int32"):
         return tf.transpose(y, [0, 2, 1, 3])
 
     def serve(m, x):
+        x = norm(x)
         q, k, v = (
             heads((x[:, :5] if cross else x) @ weights[0]),
             *(heads(x @ w) for w in weights[1:]),
@@ -181,6 +184,26 @@ def test_a_spelling(name, tmp_path):
 @pytest.mark.parametrize("name", SPELLINGS | UNFUSED)
 def test_a_spelling_on_tensorrt(name, tmp_path):
     check_spelling(name, tmp_path)
+
+
+def test_a_small_fill_is_fused_where_a_norm_bounds_the_scores(tmp_path):
+    def norm(x):
+        return tf.nn.batch_normalization(x, *tf.nn.moments(x, [2], keepdims=True), 0.1, 0.9, 1e-5)
+
+    source = save(tmp_path, UNFUSED["selected, -1e4"], norm=norm)
+    assert "attention" in check(source, {"m": MASK, "x": X}).variants
+
+
+def test_a_hidden_key_wins_where_every_score_is_below_the_fill(tmp_path):
+    def serve(m, x):
+        scores = -tf.matmul(x, tf.abs(x) * tf.sign(x), transpose_b=True)
+        return {"y": softmax(tf.where(flags(m)[:, None], scores, -1e4))}
+
+    specs = tf.TensorSpec([1, LENGTH], "int32", "m"), tf.TensorSpec([1, LENGTH, 4], name="x")
+    source = support.save_function(tmp_path / "model", serve, *specs)
+    large = {"m": MASK[:1], "x": np.full((1, LENGTH, 4), 64, "float32")}
+    assert not support.call(source, large)["y"][..., :7].any()
+    check(source, large, {"m": MASK[:1], "x": X[:1, :, :4]})
 
 
 @pytest.mark.parametrize("name", ["integers, -1e4", "integers, subtracted"])

@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 
 from tests import nets, support
+from tests.lowering.test_loops import BACKENDS, use
 from tests.precision import half
 from tftrt_ext.core.segments import feed
 from tftrt_ext.runtime.backends import onnx_runtime
@@ -102,3 +103,29 @@ def test_a_step_with_no_bound_is_compared_as_an_integer(step, tmp_path):
     converted = support.convert(source, [seen], precision_mode="FP16")
     assert not support.segments_of(converted)[0].variants["weak"].float32_nodes
     support.assert_close(half.call(converted, batch), support.call(source, batch), atol=0)
+
+
+def test_a_narrow_layer_on_many_pixels_gets_the_tanh_gelu_too(tmp_path):
+    kernel, x = tf.constant(nets.normal(16, 64) / 3), nets.normal(2, 32, 32, 16)
+    spec = tf.TensorSpec([None, 32, 32, 16])
+    source = support.save_function(
+        tmp_path / "model", lambda x: {"y": tf.nn.gelu(x @ kernel + 0.1) @ nets.normal(64, 4)}, spec
+    )
+    converted = support.convert(source, [x], precision_mode="FP16")
+    assert "Erf" not in weak_ops(converted)
+    support.assert_same_on_engines(source, converted, [x], nodes=1, atol=0.03)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_texts_positions_are_counted_with_no_loop(backend, tmp_path, monkeypatch):
+    use(backend, monkeypatch)
+
+    def serve(ids):
+        x = tf.gather(nets.normal(40, 16), tf.cumsum(tf.cast(ids > 0, "int32"), 1))
+        return {"y": tf.nn.softmax(tf.matmul(x, x / 4, transpose_b=True)) @ x}
+
+    source = support.save_function(tmp_path / "model", serve, tf.TensorSpec([None, None], "int32"))
+    batches = [np.int32(nets.normal(*shape) > -0.5) for shape in ((1, 4), (4, 32), (3, 17))]
+    converted = support.convert(source, batches[:2])
+    assert "CumSum" not in weak_ops(converted)
+    support.assert_same_on_engines(source, converted, batches, nodes=1, atol=1e-4)

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 import tftrt_ext
 from tests import support
+from tests.lowering.test_loops import BACKENDS, use
 
 RNG = np.random.default_rng(0)
 WIDTH = 16
@@ -142,6 +143,65 @@ def test_the_proof_on_random_models(seed, tmp_path):
     support.assert_same_on_engines(source, converted, batches, rtol=1e-4, atol=1e-4)
 
 
-def test_an_output_for_each_token_keeps_the_length(tmp_path):
-    converted = convert(save(tmp_path / "model", SAFE_STEPS[:4]), [texts(16, 16, 3)])
-    assert [segment.text_inputs for segment in support.segments_of(converted)] == [()]
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_output_for_each_token_is_cut_back(backend, tmp_path, monkeypatch):
+    use(backend, monkeypatch)
+    source = save(tmp_path / "model", SAFE_STEPS[:4])
+    exact = convert(source, [texts(24, 24, 9, 9)], dynamic_shape_profile_strategy="Optimal")
+    batches = [texts(17, 5, 17, 2), texts(21, 3, 3, 20), texts(24, 1, 2, 3)] * 3
+    (segment,) = support.segments_of(exact)
+    assert segment.text_outputs == (0,)
+    support.assert_same_on_engines(source, exact, batches, nodes=1, atol=1e-4)
+    with tftrt_ext.load(exact) as model, support.counting() as counts:
+        for batch in batches:
+            support.assert_close(model(**batch), support.call(source, batch), atol=1e-4)
+    counts.assert_on_engines(nodes=1)
+    # The hidden positions are answered too, so no column may go.
+    with support.counting() as counts:
+        support.call(exact, texts(40, 5, 17, 2))
+    assert counts.fallback_reasons == {"no_profile": 1}
+
+
+@pytest.mark.gpu
+def test_tensorrt_runs_resized_texts(encoder, tmp_path):
+    options = {"dynamic_shape_profile_strategy": "Optimal", "destination": tmp_path / "out"}
+    exact = convert(encoder, [texts(24, 24, 9)], **options)
+    batches = [texts(256, 24, 1), texts(17, 5, 17)] * 4
+    support.assert_same_on_engines(encoder, exact, batches, nodes=1, atol=1e-4)
+
+
+def causal(s, m):
+    return positions(m)[:, None] >= positions(m)
+
+
+@pytest.mark.parametrize(
+    ("hide", "is_safe"),
+    [
+        (lambda s, m: tf.where(causal(s, m) & (keys(m) > 0), s, -1e9), True),
+        # A hidden query spreads its weight over all keys, and here that is an output.
+        (lambda s, m: tf.where(keys(m) * shown(m) > 0, s, -1e9), False),
+        # A query after the last real token sees nothing else.
+        (lambda s, m: tf.where(tf.transpose(causal(s, m)) & (keys(m) > 0), s, -1e9), False),
+    ],
+)
+def test_outputs_at_hidden_positions_need_their_own_proof(hide, is_safe, tmp_path):
+    source = save(tmp_path / "model", [lambda x, m: attend(x, lambda s: hide(s, m))])
+    short, long = (support.call(source, texts(width, 12, 4))["y"][:, :12] for width in (12, 40))
+    assert np.allclose(short, long, 1e-4, 1e-4) == is_safe
+    converted = convert(source, [texts(16, 16, 3), texts(48, 40, 48)])
+    assert [bool(s.text_inputs) for s in support.segments_of(converted)] == [is_safe]
+    support.assert_same_on_engines(source, converted, [texts(19, 19, 2)], atol=1e-4)
+
+
+@pytest.mark.parametrize(("gain", "is_safe"), [(1, True), (100, False)])
+def test_a_mask_of_minus_1e4_counts_only_if_no_score_can_pass_it(gain, is_safe, tmp_path):
+    def step(x, m):
+        y = tf.nn.batch_normalization(x, *tf.nn.moments(x, [2], keepdims=True), 0, gain, 1e-5)
+        scores = tf.matmul(y @ KERNEL, y @ KERNEL.T, transpose_b=True)
+        return tf.nn.softmax(scores + (1 - keys(m)) * -1e4) @ x
+
+    source = save(tmp_path / "model", [step, POOLINGS[1]])
+    short, long = (support.call(source, texts(width, 3, 2))["y"] for width in (3, 40))
+    assert np.allclose(short, long, 1e-4, 1e-4) == is_safe
+    converted = convert(source, [texts(16, 16, 3), texts(48, 40, 48)])
+    assert [bool(s.text_inputs) for s in support.segments_of(converted)] == [is_safe]

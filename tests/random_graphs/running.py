@@ -158,7 +158,7 @@ class _Model:
             for error in () if is_beyond_8_6 else segment.records.build_errors:
                 results.fault(self._owner(segment.name), error[:900])
         if self._is_half and self._builds and not has_gpu():
-            for variant in ("strong", "attention"):
+            for variant in ("strong", "attention", "typed"):
                 self._check_in_half(variant)
         unusual = [(graph, index) for graph in self._graphs for index in graph.unusual]
         unusual = [request for request in unusual if self._expected(*request).is_ordinary]

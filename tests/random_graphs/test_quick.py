@@ -41,6 +41,11 @@ def test_masks_of_any_value_with_no_build_data(on_the_cpu):
     assert not results.faults and results.counts["engine runs"] >= 10
 
 
+def test_keys_that_beat_their_mask_and_terms_that_cancel_across_a_cut(on_the_cpu):
+    results = run([1740, 2805], precision_mode="FP16", only_values=True, minimum_segment_size=1)
+    assert not results.faults and results.counts["engine runs"] >= 10
+
+
 @pytest.mark.parametrize("number", [303, 310])
 def test_tensorrt_rtx_builds_every_plan(number, on_the_cpu):
     pytest.importorskip("tensorrt_rtx")

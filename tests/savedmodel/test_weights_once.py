@@ -10,6 +10,7 @@ import tensorflow as tf
 import tftrt_ext
 from tests import nets, support
 from tests.cli.conftest import Cli
+from tftrt_ext.bundle import plan_compression
 
 pytestmark = pytest.mark.slow
 
@@ -139,3 +140,23 @@ def test_a_keras_convnet_takes_the_room_of_its_weights(tmp_path, precision, limi
         (actual,) = support.call(loaded, smooth).values()
     counts.assert_on_engines()
     assert support.relative_error(actual, model(smooth)) < limit
+
+
+@pytest.mark.slow
+def test_tensorrt_rtxs_cuda_source_is_stored_compressed(tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+    kernel = nets.normal(64, 64)
+    source = support.save_function(
+        tmp_path / "model",
+        lambda x: {"y": tf.nn.softmax(tf.nn.gelu(x @ kernel) @ kernel)},
+        tf.TensorSpec([None, 64]),
+    )
+    options = {"backend": "tensorrt-rtx", "dynamic_shape_profile_strategy": "Optimal"}
+    converted = support.convert(source, [nets.normal(n, 64) for n in (2, 8)], **options)
+    ((file,), (segment,)) = (converted / "assets").glob("*.tftrt"), support.segments_of(converted)
+    first, second = segment.plans
+    assert first.data is second.data and file.stat().st_size < len(first.data) / 3
+    # The backend gets the stored bytes from C++, as an array.
+    stored = np.frombuffer(plan_compression.compressed(first), np.uint8)
+    assert stored.tobytes() in file.read_bytes()
+    assert plan_compression.expanded(memoryview(stored)) == first.data

@@ -114,7 +114,6 @@ def why_mostly_float32(segment: Segment, target: str) -> str:
     causes = [f"{nodes[0]} stays in FP32: {why}" for why, nodes in pins(segment, target).items()]
     if not causes:
         return "The builder found FP32 kernels faster, or had no others at this optimization level."
-    spreads = " TensorRT 8.6 then computes the whole region around it so." * target.startswith(
-        "tensorrt 8."
-    )
+    is_left_to_8_6 = target.startswith("tensorrt 8.") and "typed" not in segment.variants
+    spreads = " TensorRT 8.6 then computes the whole region around it so." * is_left_to_8_6
     return f"{'; '.join(causes[:3])}.{spreads}"

@@ -20,7 +20,7 @@ import numpy as np
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from tftrt_ext.bundle import schema, weight_casts, weights
+from tftrt_ext.bundle import plan_compression, schema, weight_casts, weights
 from tftrt_ext.bundle.derivation import Derivation
 from tftrt_ext.core.conditions import OPS, RELATIONS, Check, Conditions, Operation
 from tftrt_ext.core.profiles import Profile, Shapes
@@ -99,6 +99,7 @@ class _Parser:
         _require(hashlib.sha256(data[offset:]).digest() == digest, "its index fails its checksum")
         self.digest: str = digest.hex()
         self._path, self._data, self._at, self._version = path, data, offset, version
+        self._plans: dict[int, tuple[memoryview, memoryview]] = {}
 
         self._derived: dict[tuple[Any, ...], np.ndarray] = {}
         self._blobs: list[memoryview | None] = []
@@ -166,7 +167,7 @@ class _Parser:
             inputs=self._list(self._binding),
             outputs=self._list(self._binding),
             conditions=self._conditions() if self._version >= 2 else Conditions(),
-            variants=dict(self._list(lambda: (self._str(), self._variant()))),
+            variants=dict(self._list(self._variant)),
             variables=dict(self._list(self._named_array)) if self._version >= 3 else {},
             fallback_weights=self._list(self._array),
             profiles=self._list(lambda: Profile(self._shapes(), self._shapes(), self._shapes())),
@@ -199,7 +200,8 @@ class _Parser:
             ),
         )
 
-    def _variant(self) -> GraphVariant:
+    def _variant(self) -> tuple[str, GraphVariant]:
+        kind = self._str()
         graph, float32_nodes = bytes(self._blob()), self._list(self._str)
         entries = self._list(lambda: (*self._named_array(), self._rounded_to()))
         arrays = {name: array for name, array, _ in entries}
@@ -207,7 +209,8 @@ class _Parser:
         for name, array in arrays.items():
             model.graph.initializers[name].const_value = ir.Tensor(array, name=name)
         weight_casts.restore(model, {name: to for name, _, to in entries if to})
-        return GraphVariant(model, float32_nodes)
+        float16_nodes = self._list(self._str) if kind.startswith("typed") else ()
+        return kind, GraphVariant(model, float32_nodes, float16_nodes)
 
     def _rounded_to(self) -> ir.DataType | None:
         return ir.DataType(self._int()) if self._version >= 3 and self._int() else None
@@ -245,4 +248,6 @@ class _Parser:
             message = f"a plan in {self._path} fails its checksum, and will be built again"
             warnings.warn(message, TftrtWarning, stacklevel=2)
             return None
-        return Plan(profile, target, data, index, checked_on)
+        if id(data) not in self._plans:  # Profiles that share a plan must get one object.
+            self._plans[id(data)] = data, plan_compression.expanded(data)
+        return Plan(profile, target, self._plans[id(data)][1], index, checked_on)

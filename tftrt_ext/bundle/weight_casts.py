@@ -18,7 +18,7 @@ _SHORT = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 def fold(variant: str, model: ir.Model) -> tuple[ir.Model, dict[str, ir.DataType]]:
     """Return a copy without those Casts, and the type to which each large weight is still owed."""
-    if variant.split()[0] not in ("strong", "attention"):  # The others are not strongly typed.
+    if variant.split()[0] not in ("strong", "attention", "typed"):  # The others add no Casts.
         return model, {}
     model, owed = model.clone(), {}
     graph = model.graph

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import onnx_ir as ir
 
-from tftrt_ext.bundle import derivation, reader, schema, weight_casts, weights
+from tftrt_ext.bundle import derivation, plan_compression, reader, schema, weight_casts, weights
 from tftrt_ext.core.conditions import OPS, RELATIONS
 from tftrt_ext.core.segments import Binding, GraphVariant, Segment
 from tftrt_ext.errors import InputError
@@ -199,6 +199,8 @@ def _segment(segment: Segment, blobs: _Blobs, arrays: _Arrays) -> tuple[Any, ...
     # The weak variant goes first, since it has the scales of rounded weights as they were chosen.
     order = sorted(segment.variants, key=lambda name: (name != "weak", name))
     variants = {name: _variant(name, segment.variants[name], blobs, arrays) for name in order}
+    distinct = {id(plan.data): plan for plan in segment.plans}
+    stored = {key: plan_compression.compressed(plan) for key, plan in distinct.items()}
     return (
         segment.name,
         segment.precision,
@@ -218,7 +220,7 @@ def _segment(segment: Segment, blobs: _Blobs, arrays: _Arrays) -> tuple[Any, ...
             for p in segment.profiles
         ],
         [
-            (p.profile, p.index, p.target, blobs.add_bytes(p.data), p.checked_on)
+            (p.profile, p.index, p.target, blobs.add_bytes(stored[id(p.data)]), p.checked_on)
             for p in segment.plans
         ],
         blobs.add_bytes(segment.records.to_json().encode()),
@@ -252,6 +254,7 @@ def _variant(name: str, variant: GraphVariant, blobs: _Blobs, arrays: _Arrays) -
             )
             for key, tensor in tensors.items()
         ],
+        *[list(variant.float16_nodes)] * name.startswith("typed"),
     )
 
 

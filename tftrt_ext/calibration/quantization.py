@@ -93,13 +93,14 @@ class Quantization:
     def finish(self) -> Segment:
         """Return the segment with its graph variants. It is FP16 if nothing in it is quantized."""
         config = self.config()
-        variants = precision.variants(
+        remake = functools.partial(
+            precision.variants,
             self.model,
             self.options.precision_mode,
             peaks=self.statistics.peaks,
             config=config if config.layers else None,
         )
-        variants["float"] = GraphVariant(self.segment.variants["float"].model)
+        variants = remake() | {"float": GraphVariant(self.segment.variants["float"].model)}
         weak = variants["weak"].model
         quantized = set(layers.quantized_matmuls(weak))
         reached = self.options.precision_mode
@@ -107,7 +108,7 @@ class Quantization:
             reached = "INT8" if any(n.op_type == "QuantizeLinear" for n in weak.graph) else "FP16"
         tensors = [name for name in placement.measured_tensors(self.model) if name in self.ranges]
         done = dataclasses.replace(
-            self.segment, variants=variants, precision=reached, live_requests=0
+            self.segment, variants=variants, remake=remake, precision=reached, live_requests=0
         )
         return done.with_records(
             algorithm=self.options.range_algorithm if self.measured else None,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -102,14 +103,15 @@ def _narrow(q: Quantization, made_up: bool) -> Segment:
     mode, peaks = q.options.precision_mode, q.statistics.peaks
     if made_up:  # Such values can show that a tensor gets large, but not that it stays small.
         peaks = {name: peak for name, peak in peaks.items() if peak > _LARGE}
-    variants = precision.variants(
+    remake = functools.partial(
+        precision.variants,
         q.model,
         mode,
         peaks=peaks,
         keep_float32=q.excluded,
         approximates=tensorrt_8.may_approximate_gelus(q),
     )
-    return replace(q.segment, variants=variants, precision=mode)
+    return replace(q.segment, variants=remake(), remake=remake, precision=mode)
 
 
 def _start(segments: Sequence[Segment], options: Options) -> Calibration:

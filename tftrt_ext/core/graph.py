@@ -9,6 +9,8 @@ Shape = tuple[int | None, ...]
 
 OTHER_NAMES = "tf_names"
 """The metadata of a lowered tensor that is also a branch's result: those names, with spaces."""
+PROVEN_PEAK = "proven_peak"
+"""The metadata of attention's scores: a magnitude that no input can take them past."""
 
 
 class Ref(NamedTuple):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +52,8 @@ class GraphVariant:
     model: ir.Model
     float32_nodes: tuple[str, ...] = ()
     """Nodes and inputs that a weakly typed builder must keep in FP32, whatever the precision."""
+    float16_nodes: tuple[str, ...] = ()
+    """Nodes that it must compute in FP16. Only the variant "typed" lists any."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ class Segment:
     variants: Mapping[str, GraphVariant]
     """"float" is the graph as lowered, and is always there. Below FP32 there are also "strong",
     for strongly typed builders, and "weak", in FP32 with Q/DQ, for TensorRT 8.6. docs/precision.md
-    says who takes "attention"."""
+    says who takes "attention" and "typed"."""
     precision: str = "FP32"
     """The graph variants now have this precision: FP32, FP16, BF16, INT8 or FP8."""
     needs_int64: bool = False
@@ -121,10 +123,14 @@ class Segment:
     conditions: Conditions = Conditions()  # noqa: RUF009
     """The graph variants are right only for the shapes that meet these."""
     text_inputs: TextInputs = ()
+    text_outputs: tuple[int, ...] = ()
+    """These outputs have the texts' length as their axis 1. So padding is only ever added."""
     waits_for_host: bool = False
     """A layer's size depends on values, so the engine cannot be recorded as a CUDA graph."""
     has_guard: bool = False
     """Every variant but "float" has `GUARD` as one more output. "strong" and "weak" are there."""
+    has_no_range_on_8_6: bool = False
+    """TensorRT 8.6's builder would crash on a range of shapes, so it is given only exact ones."""
     fallback_weights: tuple[np.ndarray, ...] = ()
     """The constants of the original ops, as TensorFlow lays them out."""
     variables: Mapping[str, np.ndarray] = field(default_factory=dict)
@@ -137,6 +143,10 @@ class Segment:
     records: Records = field(default_factory=Records)
     forerunner: Segment | None = field(default=None, repr=False, compare=False)
     """This segment of an earlier conversion had other weights, and its choices are followed."""
+    remake: Callable[..., Mapping[str, GraphVariant]] | None = field(
+        default=None, repr=False, compare=False
+    )
+    """During a conversion, this makes the variants again, with the nodes `imprecise` in FP32."""
 
     def profile_for(self, shapes: Shapes) -> int | None:
         """Return the index of the first profile that takes a request, if one does."""

@@ -20,7 +20,7 @@ from tftrt_ext.core.options import Options
 from tftrt_ext.core.records import PlanCheck, PlanContents
 from tftrt_ext.core.segments import Plan, Segment, feed
 from tftrt_ext.errors import warn
-from tftrt_ext.evaluation import samples
+from tftrt_ext.evaluation import plan_repair, samples
 from tftrt_ext.evaluation.comparison import TOLERANCES, Comparison, Criteria, Estimate
 from tftrt_ext.evaluation.samples import Sample
 from tftrt_ext.precision.editing import copy_of
@@ -49,7 +49,7 @@ def is_possible(backend: str | None) -> bool:
 def with_checked_plans(
     segments: Sequence[Segment], options: Options, real: Mapping[str, Sequence[Sample]]
 ) -> list[Segment]:
-    """Check the plans, if they can run here."""
+    """Check the plans, if they can run here, and repair those that more precision helps."""
     if is_possible(options.backend):
         segments = [_checked_or_plain(s, options, real.get(s.name, ())) for s in segments]
     return list(segments)
@@ -60,10 +60,10 @@ def _checked_or_plain(segment: Segment, options: Options, real: Sequence[Sample]
     result = checked(segment, real)
     passed = sum(bool(plan.checked_on) for plan in result.plans)
     if not segment.options.refittable or passed == len(segment.profiles):
-        return result
+        return plan_repair.repaired(segment, result, options, lambda x: checked(x, real))
     warn(f"{segment.name} has no refittable plans that pass their check, so it gets plain ones.")
     plain = replace(segment, options=replace(segment.options, refittable=False), forerunner=None)
-    return checked(plan_building.with_plans([plain], options)[0], real)
+    return _checked_or_plain(plan_building.with_plans([plain], options)[0], options, real)
 
 
 def checked(segment: Segment, real: Sequence[Sample] = ()) -> Segment:

@@ -126,7 +126,8 @@ def _rewired(
         value.name = name
         graph.outputs.append(value)
     graph.outputs.extend([ports[GUARD]] if GUARD in ports else [])
-    return GraphVariant(model, tuple(renamed.get(name, name) for name in variant.float32_nodes))
+    pinned = tuple(renamed.get(name, name) for name in variant.float32_nodes)
+    return GraphVariant(model, pinned, variant.float16_nodes)
 
 
 def _with_flag(variant: GraphVariant, segment: Segment, name: str) -> GraphVariant:

@@ -75,7 +75,6 @@ class Tables:
         nodes, constants = self._graph.nodes, self._graph.constants
         needed = closure([result], lambda x: nodes[x.node].inputs if x in self._indices else ())
 
-        @tf.function(autograph=False)
         def compute(positions: tf.Tensor) -> tf.Tensor:
             values = {x: tf.constant(constants[x]) if x in constants else positions for x in needed}
             for ref in (ref for ref in self._indices if ref in needed):
@@ -88,7 +87,8 @@ class Tables:
         low, high = _interval(index) or (0, 0)
         try:
             with tf.init_scope(), tf.device("CPU:0"):
-                return compute(np.arange(low, high + 1, dtype=index.dtype)).numpy()
+                traced = tf.compat.v1.wrap_function(compute, [tf.TensorSpec([None], index.dtype)])
+                return traced(tf.range(low, high + 1, dtype=index.dtype)).numpy()
         except tf.errors.OpError:  # An integer is divided by 0, at some distance.
             return None
 

@@ -12,8 +12,13 @@ from tftrt_ext.core.conditions import Conditions
 from tftrt_ext.core.graph import Ref, Region
 from tftrt_ext.core.segments import Binding, TextInputs
 from tftrt_ext.graph.function import Function
-from tftrt_ext.lowering import dims
-from tftrt_ext.lowering.analysis import batch_independence, keep_boxes_fp32, length_independence
+from tftrt_ext.lowering import angle_tables, dims
+from tftrt_ext.lowering.analysis import (
+    batch_independence,
+    keep_boxes_fp32,
+    layer_bounds,
+    length_independence,
+)
 from tftrt_ext.lowering.builder import emit, onnx_ops, peephole
 from tftrt_ext.lowering.builder.requirements import Checkable
 from tftrt_ext.lowering.builder.value import Value
@@ -40,6 +45,7 @@ class Lowered:
     """Pairs of (input, axis) that the graph broadcasts against each other, or needs to be equal."""
     has_independent_rows: bool
     text_inputs: TextInputs
+    text_outputs: tuple[int, ...]
 
 
 def refusals(graph: Function) -> dict[str, str]:
@@ -65,9 +71,12 @@ def lower(
         outputs[_output(walk, ref, outputs)] = str(ref)
     peephole.fold(list(outputs))
     values = peephole.ancestors(list(outputs))
+    if angle_tables.tabulate(values):
+        values = peephole.ancestors(list(outputs))
     edges = walk.inputs | dict(zip(region.outputs, outputs, strict=True))
     boxes = {edges[ref] for ref in keep_boxes_fp32.at_edges(graph, region) if ref in edges}
     keep_boxes_fp32.mark(values, walk.builder.exact | boxes)
+    layer_bounds.mark_scores(values)
     checkable = Checkable(walk.builder.required)
     needed = {*values, *checkable.measured, *checkable.read}
     deciding = emit.shape_deciding(values) | checkable.read
@@ -77,6 +86,7 @@ def lower(
     tensors = [x for x in inputs.values() if x not in deciding]
     ends = values, tensors, list(outputs)
     has_rows = len(tensors) == len(inputs) and batch_independence.are_independent(*ends)
+    text_inputs, text_outputs = length_independence.texts(*ends) if has_rows else ((), ())
     return Lowered(
         emit.to_model(values, list(inputs.values()), outputs),
         tuple(
@@ -88,7 +98,8 @@ def lower(
         conditions=checkable.conditions(list(inputs.values())),
         meeting_axes=tuple(sorted(set(_meeting(walk, tensors)))),
         has_independent_rows=has_rows,
-        text_inputs=length_independence.text_inputs(*ends) if has_rows else (),
+        text_inputs=text_inputs,
+        text_outputs=text_outputs,
     )
 
 

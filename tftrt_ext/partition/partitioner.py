@@ -434,6 +434,7 @@ class _Partitioner:
                 waits_for_host=any(x.op_type == "NonMaxSuppression" for x in lowered.model.graph),
                 conditions=lowered.conditions,
                 text_inputs=lowered.text_inputs,
+                text_outputs=lowered.text_outputs,
                 fallback_weights=tuple(fallback_weights(graph, region).values()),
                 options=self._options.engine,
                 records=Records(

@@ -23,9 +23,10 @@ def variants(
     config: QuantizationConfig | None = None,
     keep_float32: Collection[str] = (),
     approximates: bool = False,
+    imprecise: Collection[str] = (),
 ) -> dict[str, GraphVariant]:
     """Return the graph as "float", and each target's variant if it differs. They share weights."""
-    options = PassOptions(precision, peaks or {}, config, keep_float32, approximates)
+    options = PassOptions(precision, peaks or {}, config, keep_float32, approximates, imprecise)
     found, assumed = _for_targets(model, options, targets.TARGETS)
     if assumed:
         plain = [target for target in targets.TARGETS if target.variant != "attention"]
@@ -38,11 +39,13 @@ def _for_targets(
     model: ir.Model, options: PassOptions, chosen: Sequence[targets.Target]
 ) -> tuple[dict[str, GraphVariant], assumptions.Assumptions]:
     shared = passes.run(targets.CANONICAL, model, options)
-    found, assumed = {}, assumptions.of(shared)
+    found: dict[str, GraphVariant] = {}
+    assumed = assumptions.of(shared)
     for target in chosen:
-        if target.suits(shared, options):
-            result = passes.run(target.passes, shared, options)
+        start = found[target.follows].model if target.follows in found else shared
+        if target.suits(start, options):
+            result = passes.run(target.passes, start, options)
             if result is not model:
                 assumptions.record(result, assumed)  # An upgrade of the opset drops them.
-                found[target.variant] = GraphVariant(result, target.float32_nodes(result))
+                found[target.variant] = target.finish(result)
     return found, assumed

@@ -46,5 +46,7 @@ class PassOptions:
     keep_float32: Collection[str] = ()
     approximates: bool = False
     """The data showed that the outputs bear GELU's tanh approximation."""
+    imprecise: Collection[str] = ()
+    """A plan failed its check until these nodes were in FP32."""
     assumes: bool = True
     """Whether a mask may be taken to hold what it did in the data. The guard then checks that."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from tftrt_ext.core.segments import GraphVariant
 from tftrt_ext.precision import passes
 from tftrt_ext.precision.attention import canonicalize, parts, softmax
 from tftrt_ext.precision.fp16 import cast_to_16_bits, fp32_rules, integers, loop_casts
@@ -19,6 +20,7 @@ from tftrt_ext.precision.rows import flatten_matmuls, select_early
 from tftrt_ext.precision.tensorrt_8 import (
     attention_workarounds,
     clips,
+    explicit_types,
     fast_kernels,
     non_finite,
     workarounds,
@@ -49,7 +51,9 @@ class Target:
     variant: str
     passes: Sequence[Pass]
     suits: Callable[[ir.Model, PassOptions], bool] = lambda model, options: True
-    float32_nodes: Callable[[ir.Model], tuple[str, ...]] = lambda model: ()
+    finish: Callable[[ir.Model], GraphVariant] = GraphVariant
+    follows: str | None = None
+    """It starts from this earlier target's graph, and not from the canonical one."""
 
 
 _STRONG = [
@@ -88,12 +92,20 @@ TARGETS = (
             fast_kernels.release_selections,
             fast_kernels.approximate_gelus,
             fast_kernels.raise_cubes,
+            fast_kernels.count_without_a_loop,
             workarounds.spell_out_log_softmax,
             workarounds.keep_foreign_residuals_apart,
             workarounds.reduce_integers_exactly,
             clips.remove,
             non_finite.hide,
         ],
-        float32_nodes=workarounds.float32_nodes,
+        finish=lambda model: GraphVariant(model, workarounds.float32_nodes(model)),
+    ),
+    Target(
+        "typed",
+        [explicit_types.add_casts],
+        suits=explicit_types.are_needed,
+        finish=explicit_types.variant,
+        follows="weak",
     ),
 )

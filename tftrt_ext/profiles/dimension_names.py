@@ -48,4 +48,5 @@ def with_equal_sizes(
         variants={"float": GraphVariant(lowered.model)},
         conditions=lowered.conditions,
         text_inputs=lowered.text_inputs,
+        text_outputs=lowered.text_outputs,
     ).with_records(has_independent_rows=lowered.has_independent_rows)

@@ -16,7 +16,8 @@ def with_resized(segment: Segment, recording: Recording) -> Counter[Shapes]:
     seen = Counter(recording.node_shapes(segment.name))
     texts = segment.text_inputs[1:]
     for (shapes, used), count in recording.used_lengths[segment.name].items() if texts else ():
-        length = round_length(used[texts[0]], shapes[texts[0]][1])
+        given = shapes[texts[0]][1]
+        length = round_length(given if segment.text_outputs else used[texts[0]], given)
         resized = tuple((s[0], length) if i in texts else s for i, s in enumerate(shapes))
         if length and resized != shapes and segment.conditions.hold(resized):
             seen[resized] += count

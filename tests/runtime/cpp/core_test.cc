@@ -241,27 +241,41 @@ void UnloadingDuringABackgroundBuildIsSafe() {
   CHECK(toy::builds == 2);  // The one that was only queued was dropped.
 }
 
-void Fp8NeedsVersionTenSeven() {
+// Returns the builder's message, or nothing if that version builds the
+// segment's profiles.
+std::string Refusal(const Model& model, const Segment& segment, const std::string& version) {
   static TftrtBackend table;
   static const TftrtHost host = {
       [](const char*, const TftrtSink*) -> const TftrtBackend* { return &table; }, nullptr,
       nullptr};
+  SetHost(&host);
+  table = toy::kGpuBackend;
+  table.strongly_typed = version[0] != '8';
+  table.version = version.c_str();
+  std::string error;
+  const EngineBuilder builder{model.node->bundle(), segment, *Backend::Find("toy", &error),
+                              toy::Gpu()};
+  CHECK(builder.Build(segment.profiles, "", false, &error).has_value() == error.empty());
+  SetHost(&toy::kHost);
+  return error;
+}
+
+void Fp8NeedsVersionTenSeven() {
   Model model(kUnplanned);
   Segment segment = model.node->segment();
   segment.precision = "FP8";
-  SetHost(&host);
-  for (const auto& [version, builds] :
-       {std::pair{"10.6.0", false}, {"10.16.1", true}, {"11.0.0", true}}) {
-    table = toy::kGpuBackend;
-    table.strongly_typed = true;
-    table.version = version;
-    std::string error;
-    const EngineBuilder builder{model.node->bundle(), segment, *Backend::Find("toy", &error),
-                                toy::Gpu()};
-    CHECK(builder.Build(segment.profiles, "", false, &error).has_value() == builds);
-    CHECK(builds || error.find("10.7 or later") != std::string::npos);
-  }
-  SetHost(&toy::kHost);
+  CHECK(Refusal(model, segment, "10.6.0").find("10.7 or later") != std::string::npos);
+  CHECK(Refusal(model, segment, "10.16.1").empty() && Refusal(model, segment, "11.0.0").empty());
+}
+
+void ARangeThatWouldCrashVersionEightIsRefused() {
+  Model model(kUnplanned);
+  Segment segment = model.node->segment();
+  segment.has_no_range_on_8_6 = true;
+  CHECK(Refusal(model, segment, "8.6.0").find("exact profiles") != std::string::npos);
+  CHECK(Refusal(model, segment, "10.16.1").empty());
+  segment.profiles[0].min = segment.profiles[0].opt = segment.profiles[0].max;
+  CHECK(Refusal(model, segment, "8.6.0").empty());
 }
 
 void AFailedBuildIsNotTriedAgain() {
@@ -518,6 +532,7 @@ int main(int argc, char** argv) {
   RUN(OneBuildServesAllWhoWait);
   RUN(AFailedBuildIsNotTriedAgain);
   RUN(Fp8NeedsVersionTenSeven);
+  RUN(ARangeThatWouldCrashVersionEightIsRefused);
   RUN(ExactShapesTakeOverFromAFailedRange);
   RUN(RunningOutOfMemoryPasses);
   RUN(OnlyIdleEnginesAreEvictedAndTheIdlestFirst);

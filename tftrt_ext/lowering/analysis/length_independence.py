@@ -4,6 +4,9 @@ The claim is that each tensor has the same values at the positions which the mas
 many hidden columns follow the text. That holds while no op reads the length as a number, and each
 op that works along the text gives the hidden positions no weight. The runtime checks that the
 mask shows each row's first position, so that no row is hidden throughout.
+
+An output for each token needs the same claim for the hidden positions that the request has. Then
+columns may only be added.
 """
 
 from __future__ import annotations
@@ -15,7 +18,7 @@ import numpy as np
 from tftrt_ext.core.segments import TextInputs
 from tftrt_ext.lowering import dims
 from tftrt_ext.lowering.analysis.batch_independence import POINTWISE, worked_along
-from tftrt_ext.lowering.analysis.masked_intervals import ZERO, MaskedIntervals
+from tftrt_ext.lowering.analysis.masked_intervals import MaskedIntervals
 from tftrt_ext.lowering.builder.onnx_ops import RESHAPES
 from tftrt_ext.lowering.builder.value import INT32_MAX, INTEGERS, Value
 
@@ -23,32 +26,39 @@ _SIZE_OPERANDS = {"Expand": 1, "Range": 1, "Reshape": 1, "Slice": 2, "Tile": 1}
 """The length may stand here, where it says only how far a tensor goes on."""
 
 
-def text_inputs(
+def texts(
     values: Sequence[Value], inputs: Sequence[Value], outputs: Sequence[Value]
-) -> TextInputs:
-    """Find a mask for which the proof holds. Rows must be known to be independent."""
+) -> tuple[TextInputs, tuple[int, ...]]:
+    """Find a mask for which the proof holds, and the outputs that have a value for each token.
+
+    Rows must be known to be independent.
+    """
     for mask in inputs:
         if mask.rank != 2 or isinstance(length := mask.shape[1], int) or length.atom is None:
             continue
-        texts = [x for x in inputs if _depends(x, length.atom)]
-        is_plain = all(x.shape == mask.shape and x.dtype in (*INTEGERS, "bool") for x in texts)
-        if not is_plain or any(_depends(x, length.atom) for x in outputs):
+        given = [x for x in inputs if _depends(x.shape, length.atom)]
+        tagging = [x for x in outputs if _depends(x.shape, length.atom)]
+        is_plain = all(x.shape == mask.shape and x.dtype in (*INTEGERS, "bool") for x in given)
+        if not is_plain or any(
+            x.shape[:2] != mask.shape or _depends(x.shape[2:], length.atom) for x in tagging
+        ):
             continue
         # Keras takes any id but 0 for a real token.
         for largest in (INT32_MAX, 1):
-            if _Proof(mask, largest, length.atom).holds(values, outputs):
-                others = (inputs.index(x) for x in texts if x is not mask)
-                return largest, inputs.index(mask), *others
-    return ()
+            bounds = MaskedIntervals(mask, largest, reads_hidden=bool(tagging))
+            if _Proof(bounds, length.atom).holds(values, outputs):
+                others = (inputs.index(x) for x in given if x is not mask)
+                return (largest, inputs.index(mask), *others), tuple(map(outputs.index, tagging))
+    return (), ()
 
 
-def _depends(x: Value, length: dims.Atom) -> bool:
-    return any(length in dims.origins(dim) for dim in x.shape)
+def _depends(shape: Sequence[dims.Dim], length: dims.Atom) -> bool:
+    return any(length in dims.origins(dim) for dim in shape)
 
 
 class _Proof:
-    def __init__(self, mask: Value, largest: int, length: dims.Atom) -> None:
-        self._bounds, self._length = MaskedIntervals(mask, largest), length
+    def __init__(self, bounds: MaskedIntervals, length: dims.Atom) -> None:
+        self._bounds, self._length = bounds, length
         self._axes = self._bounds.axes
         self._counting: set[Value] = set()
         """These hold the length, or something that follows from it."""
@@ -112,7 +122,7 @@ class _Proof:
         batched = [(y, a) for y, _ in inner for a in self._axes(y) if a < y.rank - 2]
         if any(axis + x.rank - y.rank not in self._axes(x) for y, axis in batched):
             return False
-        return not along or any(self._bounds.of(y, axis) == ZERO for y, axis in along)
+        return not along or any(self._bounds.is_zero(y, axis) for y, axis in along)
 
     def _ignores_padding(self, x: Value, axis: int) -> bool:
         source = x.operand()
@@ -122,7 +132,7 @@ class _Proof:
         if x.op in ("ReduceMax", "Softmax"):
             return self._bounds.is_outweighed(source, axis)
         if x.op == "ReduceSum":
-            return self._bounds.of(source, axis) == ZERO
+            return self._bounds.is_zero(source, axis)
         if x.op == "Slice" and self._steps_by_one(x):
             starts, axes = x.operand(1).const, x.operand(3).const
             is_first = starts is not None and not starts[axes % source.rank == axis].any()  # type: ignore[operator]

@@ -185,6 +185,10 @@ class Builder:
             for x, other in (inputs, inputs[::-1]):
                 if other.scalar() == _NEUTRAL[op] and other.rank <= x.rank:
                     return x
+        if op == "Add" and inputs[0].op == "Sub" and inputs[0].dtype in INTEGERS:
+            x, taken = inputs[0].operand(0), inputs[0].operand(1)
+            if taken is inputs[1] and not taken.rank:  # As a causal mask with no cache has it.
+                return x
         dtype = "bool" if op in onnx_ops.PREDICATES else inputs[op == "Where"].dtype
         if op == "Cast":
             dtype = onnx_ops.type_name(attrs["to"])

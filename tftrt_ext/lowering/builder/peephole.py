@@ -44,7 +44,8 @@ def fold(outputs: Sequence[Value]) -> None:
                     _fold_affine(value, x, constant.const, consumers)
 
 
-def _redefine(value: Value, like: Value) -> None:
+def redefine(value: Value, like: Value) -> None:
+    """Make a value the result of another's op, so that its consumers need no change."""
     value.op, value.inputs, value.attrs, value.node = like.op, like.inputs, like.attrs, like.node
 
 
@@ -54,7 +55,7 @@ def _move_ones_by_reshape(value: Value) -> None:
         source = value.operand()
         while source.op in RESHAPES:
             source = source.operand()
-        _redefine(value, layout.pinned_reshape(source, value.shape))
+        redefine(value, layout.pinned_reshape(source, value.shape))
 
 
 def _per_channel(constant: np.ndarray, x: Value, axis: int) -> np.ndarray | None:
@@ -98,7 +99,7 @@ def _fold_affine(
             weight = graph.constant(scaled)
         bias = bias.astype(x.dtype)
     if np.isfinite(bias).all():
-        _redefine(value, x)
+        redefine(value, x)
         value.inputs = (x.inputs[0], weight, graph.constant(bias))
         for made in value.inputs[1:]:
             assert made is not None
@@ -123,5 +124,5 @@ def _fold_under_reshape(value: Value, x: Value, constant: np.ndarray) -> None:
         _fold_affine(inner, source, constant, collections.Counter())
     else:
         return
-    _redefine(value, x)
+    redefine(value, x)
     value.inputs = (inner, *x.inputs[1:])

@@ -159,7 +159,7 @@ class IndexParser {
   }
 
   GraphVariant ReadVariant() {
-    GraphVariant variant{Text(), ReadBlob(), {}, {}};
+    GraphVariant variant{Text(), ReadBlob(), {}, {}, {}};
     Each([&] { variant.float32_nodes.push_back(Text()); });
     Each([&] {
       Weight& weight = variant.weights.emplace_back(ReadWeight(Text()));
@@ -169,6 +169,7 @@ class IndexParser {
                   (weight.rounded_to == kFloat16 || weight.rounded_to == kBfloat16),
               "a weight cannot be rounded to its type");
     });
+    if (variant.name.rfind("typed", 0) == 0) Each([&] { variant.float16_nodes.push_back(Text()); });
     return variant;
   }
 
@@ -236,8 +237,10 @@ class IndexParser {
     Each([&] { values.push_back(Int(-kLargest, kLargest)); });
     const int64_t first = values.empty() ? 0 : values[0];
     if (name == "has_guard") segment.has_guard = first;
+    if (name == "has_no_range_on_8_6") segment.has_no_range_on_8_6 = first;
     if (name == "waits_for_host") segment.waits_for_host = first;
     if (name == "text_inputs") segment.text_inputs = values;
+    if (name == "text_outputs") segment.text_outputs = values;
     if (name == "refittable") segment.options.refittable = first;
     if (name == "same_compute_capability") segment.options.same_compute_capability = first;
   }

@@ -47,7 +47,7 @@ struct Weight {
 struct GraphVariant {
   std::string name;
   Blob graph;
-  std::vector<std::string> float32_nodes;
+  std::vector<std::string> float32_nodes, float16_nodes;
   std::vector<Weight> weights;
 };
 
@@ -85,9 +85,11 @@ struct Segment {
   int64_t live_requests = 0;
   EngineOptions options;
   bool has_guard = false;
+  bool has_no_range_on_8_6 = false;
   bool waits_for_host = false;  // Such an engine cannot be recorded as a CUDA graph.
   // The mask's largest value, then the inputs that are texts, the mask first. See text_length.h.
   std::vector<int64_t> text_inputs;
+  std::vector<int64_t> text_outputs;  // Their axis 1 is as long as the texts.
   std::vector<Binding> inputs, outputs;
   std::vector<Binding> engine_outputs;  // The outputs, and then the guard.
   Conditions conditions;

@@ -154,7 +154,10 @@ Reason Node::RunEngine(Shapes& shapes, Request& request, std::shared_ptr<const E
     return Reason::kNoBackend;
   }
   if (segment_.needs_int64 && !engines->cache->backend()->has_int64) return Reason::kNeedsInt64;
-  const ResizedTexts texts(segment_, request, shapes);
+  if (const int64_t length = ChooseTextLength(segment_, request, shapes)) {
+    ResizedTexts resized(segment_, request, length);
+    return engines->cache->Run(shapes, resized);
+  }
   return engines->cache->Run(shapes, request);
 }
 

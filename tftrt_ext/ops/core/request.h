@@ -40,6 +40,8 @@ class Request {
   virtual void* AllocateTemporary(size_t size) = 0;
   // Takes the place of `AllocateOutput` where a round trip ends on the host.
   virtual bool AllocateHostOutput(size_t, const int64_t*, int, void**) { return false; }
+  // Called once the engine is queued, and before any output is read.
+  virtual bool FinishOutputs() { return true; }
   // One that has been allocated.
   virtual TftrtTensor Output(size_t index) = 0;
   virtual Reference RunOriginalOps(std::vector<HostTensor>*) { return Reference::kUnrunnable; }

@@ -85,42 +85,119 @@ class Lengths {
   std::vector<size_t> places_;
 };
 
+std::array<int64_t, 2> TextDims(const Segment& segment, const Request& request) {
+  const int64_t* dims = request.inputs[segment.text_inputs[1]].dims;
+  return {dims[0], dims[1]};
+}
+
 }  // namespace
 
-ResizedTexts::ResizedTexts(const Segment& segment, Request& request, Shapes& shapes)
-    : request_(request), given_(request.inputs) {
-  if (segment.text_inputs.size() < 2) return;
-  const std::vector<int64_t> texts(segment.text_inputs.begin() + 1, segment.text_inputs.end());
+int64_t ChooseTextLength(const Segment& segment, const Request& request, Shapes& shapes) {
+  if (segment.text_inputs.size() < 2) return 0;
+  const TftrtTensor* inputs = request.inputs;
+  const int64_t mask = segment.text_inputs[1];
   const auto is_readable = [&](int64_t i) {
     return i >= 0 && i < static_cast<int64_t>(segment.inputs.size()) &&
-           !segment.inputs[i].is_shape && given_[i].rank == 2 &&
-           (given_[i].on_host || !request.device->is_gpu()) &&
-           std::equal(given_[i].dims, given_[i].dims + 2, given_[texts[0]].dims);
+           !segment.inputs[i].is_shape && inputs[i].rank == 2 &&
+           (inputs[i].on_host || !request.device->is_gpu()) &&
+           std::equal(inputs[i].dims, inputs[i].dims + 2, inputs[mask].dims);
   };
-  if (!std::all_of(texts.begin(), texts.end(), is_readable)) return;
-  const int64_t rows = given_[texts[0]].dims[0], given = given_[texts[0]].dims[1];
-  const int64_t used = UsedLength(given_[texts[0]], segment.text_inputs[0]);
-  Lengths lengths(segment, shapes);
-  const int64_t length = used ? lengths.Choose(used, given) : given;
-  if (length == given) return;
-
-  inputs_.assign(given_, given_ + segment.inputs.size());
-  copies_.reserve(texts.size());
-  for (const int64_t index : texts) {
-    TftrtTensor& input = inputs_[index];
-    const size_t size = ElementSize(input.dtype);
-    Copy& copy =
-        copies_.emplace_back(Copy{{rows, length}, std::vector<char>(rows * length * size)});
-    for (int64_t row = 0; row < rows; ++row) {
-      std::memcpy(copy.bytes.data() + row * length * size,
-                  static_cast<const char*>(input.data) + row * given * size,
-                  std::min(length, given) * size);
-    }
-    input.dims = copy.dims.data();
-    input.data = copy.bytes.data();
+  if (!std::all_of(segment.text_inputs.begin() + 1, segment.text_inputs.end(), is_readable)) {
+    return 0;
   }
-  request.inputs = inputs_.data();
+  const int64_t given = inputs[mask].dims[1];
+  const int64_t used = UsedLength(inputs[mask], segment.text_inputs[0]);
+  if (!used) return 0;
+  Lengths lengths(segment, shapes);
+  const int64_t length = lengths.Choose(segment.text_outputs.empty() ? used : given, given);
+  if (length == given) return 0;
   shapes = lengths.With(length);
+  return length;
+}
+
+ResizedTexts::ResizedTexts(const Segment& segment, Request& given, int64_t length)
+    : Request(given),
+      segment_(segment),
+      given_(given),
+      given_dims_(TextDims(segment, given)),
+      dims_{given_dims_[0], length},
+      inputs_(given.inputs, given.inputs + segment.inputs.size()) {
+  const auto [rows, old_length] = given_dims_;
+  for (size_t i = 1; i < segment.text_inputs.size(); ++i) {
+    const TftrtTensor& old = given.inputs[segment.text_inputs[i]];
+    const size_t size = ElementSize(old.dtype);
+    char* text = texts_.emplace_back(rows * length * size).data();
+    for (int64_t row = 0; row < rows; ++row) {
+      std::memcpy(text + row * length * size,
+                  static_cast<const char*>(old.data) + row * old_length * size,
+                  std::min(length, old_length) * size);
+    }
+    inputs_[segment.text_inputs[i]].dims = dims_.data();
+    inputs_[segment.text_inputs[i]].data = text;
+  }
+  inputs = inputs_.data();
+}
+
+ResizedTexts::~ResizedTexts() {
+  given_.pending_guard = pending_guard;
+  given_.error = std::move(error);
+}
+
+bool ResizedTexts::HasTokens(size_t output, const int64_t* dims, int rank) const {
+  const std::vector<int64_t>& listed = segment_.text_outputs;
+  return std::count(listed.begin(), listed.end(), static_cast<int64_t>(output)) && rank >= 2 &&
+         std::equal(dims_.begin(), dims_.end(), dims);
+}
+
+size_t ResizedTexts::TokenSize(size_t output) const {
+  const std::vector<int64_t>& dims = long_outputs_.at(output).dims;
+  size_t size = ElementSize(segment_.engine_outputs[output].dtype);
+  for (size_t axis = 2; axis < dims.size(); ++axis) size *= dims[axis];
+  return size;
+}
+
+bool ResizedTexts::AllocateOutput(size_t index, const int64_t* dims, int rank, void** data) {
+  if (!HasTokens(index, dims, rank)) return given_.AllocateOutput(index, dims, rank, data);
+  LongOutput& output = long_outputs_[index] = {{dims, dims + rank}, nullptr, {}};
+  void* memory =
+      given_.AllocateTemporary(dims[0] * dims[1] * TokenSize(index) + Device::kAlignment);
+  *data = output.data = memory ? Align(memory) : nullptr;
+  return memory;
+}
+
+bool ResizedTexts::AllocateHostOutput(size_t index, const int64_t* dims, int rank, void** data) {
+  if (!HasTokens(index, dims, rank)) return given_.AllocateHostOutput(index, dims, rank, data);
+  LongOutput& output = long_outputs_[index] = {{dims, dims + rank}, nullptr, {}};
+  output.on_host.resize(dims[0] * dims[1] * TokenSize(index) + 1);
+  *data = output.data = output.on_host.data();
+  return true;
+}
+
+bool ResizedTexts::FinishOutputs() {
+  Device::Scope scope(*device);
+  for (auto& [index, output] : long_outputs_) {
+    std::vector<int64_t>& dims = output.dims;
+    const size_t token = TokenSize(index);
+    dims[1] = given_dims_[1];
+    const bool on_host = !output.on_host.empty();
+    void* cut = nullptr;
+    if (!(on_host ? given_.AllocateHostOutput(index, dims.data(), dims.size(), &cut)
+                  : given_.AllocateOutput(index, dims.data(), dims.size(), &cut))) {
+      return false;
+    }
+    for (int64_t row = 0; token && row < dims[0]; ++row) {
+      const char* from = static_cast<char*>(output.data) + row * dims_[1] * token;
+      char* to = static_cast<char*>(cut) + row * dims[1] * token;
+      if (!(on_host ? Device::Cpu() : *device).Copy(to, from, dims[1] * token)) return false;
+    }
+  }
+  return true;
+}
+
+Request::Reference ResizedTexts::RunOriginalOps(std::vector<HostTensor>* outputs) {
+  const Reference reference = given_.RunOriginalOps(outputs);
+  error = given_.error;
+  return reference;
 }
 
 }  // namespace tftrt_ext

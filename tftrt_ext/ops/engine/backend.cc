@@ -65,8 +65,10 @@ void Backend::Release(void (*TftrtBackend::*function)(void*), void* object) cons
 std::vector<const GraphVariant*> Backend::ChooseVariants(const Segment& segment) const {
   const GraphVariant* variant = segment.FindVariant(api_->strongly_typed ? "strong" : "weak");
   if (!variant) variant = segment.FindVariant("float");
-  const GraphVariant* fused = api_->has_attention ? segment.FindVariant("attention") : nullptr;
-  if (fused) return {fused, variant};
+  const GraphVariant* better = nullptr;
+  if (api_->has_attention) better = segment.FindVariant("attention");
+  if (api_->on_gpu && !api_->strongly_typed) better = segment.FindVariant("typed");
+  if (better) return {better, variant};
   return {variant};
 }
 

@@ -45,6 +45,8 @@ struct TftrtSpec {
   int64_t weight_count;
   const char* const* float32_nodes;
   int64_t float32_node_count;
+  const char* const* float16_nodes;
+  int64_t float16_node_count;
   TftrtTensor* inputs;
   int64_t input_count;
   TftrtTensor* outputs;

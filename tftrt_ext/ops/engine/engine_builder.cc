@@ -1,5 +1,6 @@
 #include "tftrt_ext/ops/engine/engine_builder.h"
 
+#include <algorithm>
 #include <map>
 #include <mutex>
 
@@ -92,7 +93,7 @@ struct Spec : TftrtSpec {
   std::vector<TftrtTensor> input_list, output_list, weight_list;
 };
 
-std::string Unsupported(const EngineBuilder& builder) {
+std::string Unsupported(const EngineBuilder& builder, const std::vector<Profile>& profiles) {
   const Backend& backend = builder.backend;
   const std::string& precision = builder.segment.precision;
   if (backend->on_gpu && !backend->portable_plans && !builder.device.is_gpu()) {
@@ -105,6 +106,12 @@ std::string Unsupported(const EngineBuilder& builder) {
   if (backend->on_gpu && !backend->strongly_typed && (precision == "BF16" || precision == "FP8")) {
     return Concat("TensorRT ", backend->version, " cannot build ", precision,
                   " engines. Use TensorRT 10 or later, or convert to FP16 or INT8.");
+  }
+  const auto is_range = [](const Profile& profile) { return profile.min != profile.max; };
+  if (backend->on_gpu && !backend->strongly_typed && builder.segment.has_no_range_on_8_6 &&
+      std::any_of(profiles.begin(), profiles.end(), is_range)) {
+    return Concat("TensorRT ", backend->version, " crashes on this model's attention for a range ",
+                  "of shapes. Use exact profiles, or TensorRT 10 or later.");
   }
   if (precision == "FP8" && backend->on_gpu && !backend->portable_plans &&
       VersionNumbers(backend->version) < std::array{10, 7, 0}) {
@@ -144,10 +151,13 @@ std::optional<std::string> BuildFrom(const EngineBuilder& builder, const GraphVa
   if (will_load) spec.refittable = false;  // No conversion will refit a plan of run time.
   spec.cancelled = cancelled;
 
-  std::vector<const char*> float32_nodes;
+  std::vector<const char*> float32_nodes, float16_nodes;
   for (const std::string& node : variant.float32_nodes) float32_nodes.push_back(node.c_str());
+  for (const std::string& node : variant.float16_nodes) float16_nodes.push_back(node.c_str());
   spec.float32_nodes = float32_nodes.data();
   spec.float32_node_count = float32_nodes.size();
+  spec.float16_nodes = float16_nodes.data();
+  spec.float16_node_count = float16_nodes.size();
 
   std::vector<TftrtRange> ranges;
   for (const Profile& profile : profiles) {
@@ -187,7 +197,7 @@ std::optional<std::string> BuildFrom(const EngineBuilder& builder, const GraphVa
 std::optional<std::string> EngineBuilder::Build(const std::vector<Profile>& profiles,
                                                 const std::string& timings_path, bool will_load,
                                                 std::string* error) const {
-  *error = Unsupported(*this);
+  *error = Unsupported(*this, profiles);
   if (!error->empty()) return std::nullopt;
   const std::vector<const GraphVariant*> variants = backend.ChooseVariants(segment);
   for (size_t i = 0;; ++i) {

@@ -43,6 +43,7 @@ Reason EngineCache::Run(const Shapes& shapes, Request& request) {
     return Reason::kUnproven;
   }
   Reason reason = step.engine->Run(padded, request);
+  if (reason == Reason::kNone && !request.FinishOutputs()) reason = Reason::kOutOfMemory;
   if (reason == Reason::kNone) {
     entry.last_used.store(Clock::now(), std::memory_order_relaxed);
     entry.has_run.store(true, std::memory_order_relaxed);

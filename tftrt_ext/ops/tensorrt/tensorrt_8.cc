@@ -43,6 +43,35 @@ Wiring WiringOf(const nv::ILayer& layer, const Names& pinned) {
   return wiring;
 }
 
+bool IsCast(const nv::ILayer& layer) {
+  return layer.getType() == nv::LayerType::kCAST || layer.getType() == nv::LayerType::kIDENTITY;
+}
+
+void Demand(nv::ILayer& layer, nv::DataType type) {
+  if (!IsCast(layer)) layer.setPrecision(type);  // A cast's would be taken for its input's type.
+  layer.setOutputType(0, type);
+}
+
+// For a graph with casts. Until it builds, 8.6 calls most tensors FP32, whatever their casts say.
+void DemandTypes(const Layers& layers, const Names& wide, const Names& narrow) {
+  std::vector<Wiring> wirings;
+  for (const nv::ILayer* layer : layers) {
+    wirings.push_back(WiringOf(*layer, wide));
+    wirings.back().is_pinned &= !IsCast(*layer);  // What leads to a cast has another type.
+  }
+  const std::vector<bool> chosen = LayersOf(wirings);
+  for (size_t i = 0; i < layers.size(); ++i) {
+    nv::ILayer& layer = *layers[i];
+    const bool is_float = Gives(layer, nv::DataType::kFLOAT) || Gives(layer, nv::DataType::kHALF);
+    if (!is_float || IsQuantization(&layer)) continue;
+    if (narrow.count(layer.getName())) {
+      Demand(layer, nv::DataType::kHALF);
+    } else if (chosen[i] || wide.count(layer.getName())) {
+      Demand(layer, nv::DataType::kFLOAT);
+    }
+  }
+}
+
 }  // namespace
 
 void ConfigureWeakTyping(const TftrtSpec& spec, nv::INetworkDefinition& network,
@@ -77,18 +106,18 @@ void ConfigureWeakTyping(const TftrtSpec& spec, nv::INetworkDefinition& network,
 
   // An FP32 graph needs the flag for its own half tensors, but must not be changed by it.
   config.setFlag(nv::BuilderFlag::kFP16);
+  if (spec.float16_node_count) {
+    config.setFlag(nv::BuilderFlag::kPREFER_PRECISION_CONSTRAINTS);
+    return DemandTypes(layers, names,
+                       {spec.float16_nodes, spec.float16_nodes + spec.float16_node_count});
+  }
   std::vector<Wiring> wirings;
   for (const nv::ILayer* layer : layers) wirings.push_back(WiringOf(*layer, names));
   const std::vector<bool> chosen = LayersOf(wirings);
   for (size_t i = 0; i < layers.size(); ++i) {
     nv::ILayer* layer = layers[i];
     if ((is_fp32 || chosen[i]) && Gives(*layer, nv::DataType::kFLOAT) && !IsQuantization(layer)) {
-      // A cast's precision would be taken for its input's type.
-      const nv::LayerType type = layer->getType();
-      if (type != nv::LayerType::kCAST && type != nv::LayerType::kIDENTITY) {
-        layer->setPrecision(nv::DataType::kFLOAT);
-      }
-      layer->setOutputType(0, nv::DataType::kFLOAT);
+      Demand(*layer, nv::DataType::kFLOAT);
       // A mere preference lets it compute the FP32 layers of an FP32 graph in FP16.
       config.setFlag(is_fp32 ? nv::BuilderFlag::kOBEY_PRECISION_CONSTRAINTS
                              : nv::BuilderFlag::kPREFER_PRECISION_CONSTRAINTS);

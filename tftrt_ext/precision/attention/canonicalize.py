@@ -21,6 +21,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx_ir as ir
 
+from tftrt_ext.core.graph import PROVEN_PEAK
 from tftrt_ext.precision import layers
 from tftrt_ext.precision.attention import masks
 from tftrt_ext.precision.editing import (
@@ -125,8 +126,12 @@ def _respell(ops: Ops, softmax: ir.Node, options: PassOptions) -> bool:
         raise Mismatch(reason)
 
     matmul, scale = _product(ops, scores, options)
-    second = masks.second_mask(softmax, scores.terms, options)
-    mask = masks.shrink(ops, scores.terms, x, options, ignore_dead_rows=second is not None)
+    terms, second = scores.terms, None
+    if masks.outweighs(terms, _proven_peak(scores), options):
+        second = masks.second_mask(softmax, terms, options)
+    else:  # A hidden key may win, as it would in TensorFlow.
+        terms = replace(terms, is_only_selected=False)
+    mask = masks.shrink(ops, terms, x, options, ignore_dead_rows=second is not None)
     factor = ops.constant(scale, x.dtype)
     if mask.counts is not None:
         factor = ops.Where(ops.with_rank(mask.counts, rank), factor, 0)
@@ -221,6 +226,14 @@ def _peak(source: ir.Value, options: PassOptions) -> float:
     while node := made_by(source, *REARRANGEMENTS):
         source = operand(node, 0)
     return 1.0 if made_by(source, "Tanh") else options.peaks.get(name_of(source), 0.0)
+
+
+def _proven_peak(scores: Scores) -> float:
+    if made_by(scores.source, "Tanh"):
+        return abs(scores.scale)
+    matmul = _matmul_under(scores.source)
+    found = matmul and matmul.outputs[0].metadata_props.get(PROVEN_PEAK)
+    return float(found or math.inf) * abs(scores.scale)
 
 
 def _product(ops: Ops, scores: Scores, options: PassOptions) -> tuple[ir.Value, float]:

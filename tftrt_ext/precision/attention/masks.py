@@ -41,6 +41,8 @@ from tftrt_ext.precision.passes import Mismatch
 
 _LARGE = 1e4
 _LOWEST = -6e4
+_GAP = 200
+"""A score that is this far below another gets no weight."""
 _NEGLIGIBLE = 1e-6
 _ARITHMETIC = ("Add", "Cast", "Max", "Min", "Mul", "Neg", "Sub", "Where", *REARRANGEMENTS)
 _DEPTH = 16
@@ -148,6 +150,13 @@ def _sizes(
                 inner = scale * abs(float(array.item()))
                 return _sizes(x, options, inner, depth - 1) or _sizes(factor, options, scale)
     return {size for x in operands(node) for size in _sizes(x, options, scale, depth - 1)}
+
+
+def outweighs(terms: ScoreTerms, peak: float, options: PassOptions) -> bool:
+    """Say whether the mask hides its keys from any score up to this peak, or that FP16 can hold."""
+    least = min(() if terms.mask is None else _sizes(terms.mask, options), default=math.inf)
+    peak += 0 if terms.bias is None else Bounds()[terms.bias].peak
+    return least > -_LOWEST or 2 * peak + _GAP < least
 
 
 class Shrunk(NamedTuple):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import numpy as np
 import onnx_ir as ir
 
@@ -21,20 +23,20 @@ from tftrt_ext.precision.pass_options import PassOptions
 _PAIR = ("QuantizeLinear", "DequantizeLinear")
 
 
-def narrow(model: ir.Model, options: PassOptions) -> bool:
-    """Cast every node that is not pinned to 16 bits."""
+def narrow(model: ir.Model, options: PassOptions, spared: Collection[ir.Node] = ()) -> bool:
+    """Cast every node to 16 bits, except those that are pinned or `spared`."""
     if options.precision == "FP32":
         return False
     dtype = ir.DataType.BFLOAT16 if options.precision == "BF16" else FLOAT16
     if dtype == ir.DataType.BFLOAT16:
         passes.upgrade(model, 22)  # The first in which convolution and pooling take it.
-    elif nodes_of(model, *_PAIR):
+    elif any(node not in spared for node in nodes_of(model, *_PAIR)):
         passes.upgrade(model, 19)  # The first in which scales may be halves.
     editor = Editor(model, in_place=True)
     nodes = nodes_of(model)
     narrowed = {
         n for n in nodes if fp32_rules.PIN not in n.metadata_props and _can_narrow(n, dtype)
-    }
+    }.difference(spared)
     # Weights are prepared and quantized from their full precision. Only the DQ gives 16 bits.
     for node in nodes:
         if node.op_type == "QuantizeLinear" and (chain := _constant_chain(operand(node, 0))):

@@ -49,6 +49,12 @@ EXACT = "exact"
 SHIFTED = "shifted_mask"
 """The metadata of a node that gives a mask whose top is 0 in each row, so that it buries no row."""
 FOR_A_COMPARISON = "it leads to a comparison"
+FOR_A_NORM = "it computes a norm's statistics"
+FOR_SQUARES = "it computes with squares or powers, which may outgrow 16 bits"
+FOR_A_SUM = "it computes with a sum or a reciprocal, which may outgrow 16 bits"
+FOR_A_PLAN = "a plan failed its check with it in 16 bits"
+FOR_THE_DATA = "the data reached"
+FOR_A_TINY_VALUE = "it depends on a value of"
 
 HALF_MAX = 65504.0
 HALF_TINY = 2.0**-14
@@ -75,6 +81,7 @@ _ACCUMULATING = op_types(
     "CumSum Range Reciprocal ReduceL1 ReduceL2 ReduceProd ReduceSum ReduceSumSquare"
 )
 _NEED_EXACT_INPUTS = op_types("Ceil Cos Floor Mod OneHot Range Round Sin Tan")
+_LIGHT = REARRANGEMENTS | op_types("Add Div Mul Neg Sub")
 _NOT_ARITHMETIC = ("Shape", "Size", "Constant")
 _PAIR = ("QuantizeLinear", "DequantizeLinear")
 
@@ -138,6 +145,8 @@ def requested(facts: Facts) -> Pins:
     for node in facts.nodes:
         if node.name in facts.options.keep_float32:
             yield node, "keep_float names it"
+        elif node.name in facts.options.imprecise:
+            yield node, FOR_A_PLAN
 
 
 def exact(facts: Facts) -> Pins:
@@ -207,7 +216,7 @@ def out_of_range(facts: Facts) -> Pins:
     for value in dict.fromkeys(v for n in facts.nodes for v in (*operands(n), *n.outputs)):
         peak, is_constant = _peak(value, facts)
         if peak > HALF_MAX / (1 if is_constant else HEADROOM) and value not in harmless:
-            source = "a constant is" if is_constant else "the data reached"
+            source = "a constant is" if is_constant else FOR_THE_DATA
             huge[value] = f"{source} {peak:.2g}, which is too large for FP16"
     for value in _buried(facts):
         huge.setdefault(value, "it adds a mask or another large value, which buries small ones")
@@ -300,7 +309,7 @@ def too_small(facts: Facts) -> Pins:
         found = [value for value in (*operands(node), *node.outputs) if value in tiny]
         if not found:
             continue
-        reason = f"it depends on a value of {peaks[found[0]]:.2g}, which is too small for FP16"
+        reason = f"{FOR_A_TINY_VALUE} {peaks[found[0]]:.2g}, which is too small for FP16"
         yield node, reason
         if found[0] not in node.outputs and node.op_type not in MATMUL_LIKE:
             # An epsilon matters only where its sum is tiny too, so the sum's consumers need FP32.
@@ -362,11 +371,11 @@ def _why_statistic(node: ir.Node, facts: Facts) -> str | None:
             return "it computes with integers that 16 bits may not hold"
     elif node.op_type == "ReduceMean":
         if _is_subtracted(result):
-            return "it computes a norm's statistics"
+            return FOR_A_NORM
     elif _grows(node) and node not in facts.tolerant:
-        return "it computes with squares or powers, which may outgrow 16 bits"
+        return FOR_SQUARES
     elif node.op_type in _ACCUMULATING and node not in facts.tolerant:
-        return "it computes with a sum or a reciprocal, which may outgrow 16 bits"
+        return FOR_A_SUM
     return None
 
 
@@ -410,7 +419,7 @@ def norms(facts: Facts) -> Pins:
     """Pin norms, whose statistics a strongly typed builder computes in their input's type."""
     for node in facts.nodes:
         if node.op_type in NORMS:
-            yield node, "it computes a norm's statistics"
+            yield node, FOR_A_NORM
 
 
 def gated_units(facts: Facts) -> Pins:
@@ -427,7 +436,20 @@ def loops(facts: Facts) -> Pins:
             yield from ((inner, node.metadata_props[PIN]) for inner in _body(node))
 
 
-RULES = (requested, exact, out_of_range, statistics, too_small, cancellations, unknown_ops, loops)
+def last_steps(facts: Facts) -> Pins:
+    """Pin arithmetic between FP32 nodes and the outputs. What reads those may cancel them."""
+    for node in facts.nodes:
+        result, sources = node.outputs[0], [x.producer() or x for x in activations(node)]
+        is_last = result.is_graph_output() and not consumers(result)
+        is_wide = bool(sources) and all(PIN in source.metadata_props for source in sources)
+        if is_last and is_wide and node.op_type in _LIGHT:
+            yield node, sources[0].metadata_props[PIN]
+
+
+RULES = (
+    *(requested, exact, out_of_range, statistics, too_small, cancellations, unknown_ops),
+    *(last_steps, loops),
+)
 
 
 def pins(model: ir.Model) -> dict[ir.Node | ir.Value, str]:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from tftrt_ext.core.segments import GraphVariant, Segment
 from tftrt_ext.precision.editing import copy_of
 from tftrt_ext.precision.guards import assumptions, output, placement, underflow
+from tftrt_ext.precision.tensorrt_8 import attention_workarounds, explicit_types
 
 __all__ = ["guarded", "without_assumptions"]
 
@@ -41,9 +42,17 @@ def guarded(segment: Segment) -> Segment:
         return segment
     for name, model in models.items():
         pinned = output.add(model, watches[name], magnified[name], shape_inputs)
-        is_weak = name.startswith("weak") and segment.precision != "FP32"
-        variants[name] = GraphVariant(model, (*variants[name].float32_nodes, *pinned * is_weak))
-    return replace(segment, variants={"float": plain, **variants}, has_guard=True)
+        if name.startswith("typed"):
+            variants[name] = explicit_types.variant(model)
+        else:
+            pinned *= name.startswith("weak") and segment.precision != "FP32"
+            variants[name] = GraphVariant(model, (*variants[name].float32_nodes, *pinned))
+    return replace(
+        segment,
+        variants={"float": plain, **variants},
+        has_guard=True,
+        has_no_range_on_8_6=attention_workarounds.has_selected_scores(models["weak"]),
+    )
 
 
 def without_assumptions(segment: Segment) -> Segment:

@@ -56,6 +56,16 @@ def select_shown_scores(model: ir.Model, options: PassOptions) -> bool:
     return was_changed
 
 
+def has_selected_scores(model: ir.Model) -> bool:
+    """Say whether `select_shown_scores` met a mask that differs by query, as GPT-2's does.
+
+    With the guard, 8.6's builder crashes on such a graph for a range of shapes.
+    """
+    softmaxes = filter(parts.is_recognised, nodes_of(model, "Softmax"))
+    selections = filter(None, (made_by(operand(node, 0), "Where") for node in softmaxes))
+    return any(tuple(operand(x, 0).shape or ())[-2:-1] not in ((), (1,)) for x in selections)
+
+
 def expand_later_masks(model: ir.Model, options: PassOptions) -> bool:
     """Expand a mask that follows a softmax and masked its scores too: 8.6 may misbroadcast it."""
     editor, was_changed = Editor(model, in_place=True), False

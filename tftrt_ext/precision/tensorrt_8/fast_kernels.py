@@ -13,6 +13,7 @@ from tftrt_ext.precision import passes
 from tftrt_ext.precision.editing import (
     COMPARISONS,
     FLOAT,
+    INT32,
     REARRANGEMENTS,
     Editor,
     constant,
@@ -28,7 +29,7 @@ from tftrt_ext.precision.pass_options import PassOptions
 
 _CUBIC, _SLOPE = 0.044715, math.sqrt(2 / math.pi)
 _LARGE_LAYER = 2**19
-"""With fewer weights, a GELU's own kernel costs too little to be worth an approximation."""
+"""After fewer multiply-adds, a GELU's own kernel costs too little to be worth an approximation."""
 _SELECTIONS = COMPARISONS | REARRANGEMENTS | {"ReduceMax", "ReduceMin"}
 
 
@@ -77,8 +78,43 @@ def _end_of_gelu(erf: ir.Node) -> ir.Node | None:
         return None
     matmul = made_by(operand(bias, 0) if (bias := made_by(x, "Add")) else x, "MatMul")
     weights = constant(operand(matmul, 1)) if matmul and not fp32_rules.any_pinned(matmul) else None
-    is_large = weights is not None and weights.size >= _LARGE_LAYER
+    is_large = weights is not None and weights.size * _least_rows(x) >= _LARGE_LAYER
     return last if is_large and x.dtype == FLOAT else None
+
+
+def _least_rows(x: ir.Value) -> int:
+    """Count a dynamic dimension as 1. A tensor that was flattened has its rows from before."""
+    while step := made_by(x, "Add", "MatMul"):
+        x = operand(step, 0)
+        if step.op_type == "MatMul":
+            break
+    shapes = [x.shape or ()]
+    while step := made_by(x, "DequantizeLinear", "Mul", "QuantizeLinear", "Reshape"):
+        shapes.append((x := operand(step, 0)).shape or ())
+    return max(math.prod(n for n in tuple(shape)[:-1] if isinstance(n, int)) for shape in shapes)
+
+
+def count_without_a_loop(model: ir.Model, options: PassOptions) -> bool:
+    """Turn a text's running count, as for RoBERTa's positions, into a masked sum.
+
+    8.6 runs CumSum as a loop, with kernels for each position. The sum is quadratic in the length,
+    as the model's attention is anyway.
+    """
+    editor, was_changed = Editor(model, in_place=True), False
+    squares = [tuple(node.outputs[0].shape or ())[-2:] for node in nodes_of(model, "Softmax")]
+    for node in nodes_of(model, "CumSum"):
+        x, shape = operand(node, 0), tuple(operand(node, 0).shape or ())
+        is_forward = not any(node.attributes.get_int(name, 0) for name in ("exclusive", "reverse"))
+        is_text = x.dtype == INT32 and len(shape) == 2 and scalar(operand(node, 1)) in (1, -1)
+        if is_forward and is_text and shape[1:] * 2 in squares:
+            ops, was_changed = editor.before(node), True
+            length = ops.cast(ops.Gather(ops.Shape(x), np.array(1)), INT32)
+            places = ops.Range(np.int32(0), length, np.int32(1))
+            is_earlier = ops.LessOrEqual(places, ops.Unsqueeze(places, np.array([1])))
+            terms = ops.Where(is_earlier, ops.Unsqueeze(x, np.array([1])), 0)
+            ops.redefine("ReduceSum", terms, ops.constant([2], ir.DataType.INT64))
+            node.attributes.add(ir.AttrInt64("keepdims", 0))
+    return was_changed
 
 
 class _Cube(rewriter.RewriteRuleClassBase):

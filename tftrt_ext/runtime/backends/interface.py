@@ -119,6 +119,8 @@ class Spec(ctypes.Structure):
         ("weight_count", c_int64),
         ("float32_nodes", POINTER(c_char_p)),
         ("float32_node_count", c_int64),
+        ("float16_nodes", POINTER(c_char_p)),
+        ("float16_node_count", c_int64),
         ("inputs", POINTER(Tensor)),
         ("input_count", c_int64),
         ("outputs", POINTER(Tensor)),

@@ -12,6 +12,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from tftrt_ext.bundle import plan_compression
 from tftrt_ext.runtime.backends import refit, tensorrt_8
 from tftrt_ext.runtime.backends.interface import (
     ONNX_TYPES,
@@ -182,7 +183,8 @@ class TensorRt:
             config.progress_monitor = monitor = _monitor(trt, spec.cancelled)  # noqa: F841
         if not self.strongly_typed:
             nodes = {name.decode() for name in items(spec.float32_nodes, spec.float32_node_count)}
-            tensorrt_8.configure(trt, network, config, spec.precision.decode(), nodes)
+            halves = {name.decode() for name in items(spec.float16_nodes, spec.float16_node_count)}
+            tensorrt_8.configure(trt, network, config, spec.precision.decode(), nodes, halves)
         for index in range(spec.profile_count if network.num_inputs else 0):
             profile = builder.create_optimization_profile()
             _fill_profile(profile, index, network, spec)
@@ -244,9 +246,8 @@ class TensorRt:
                 # A version-compatible plan carries the runtime that it was built with.
                 self._runtimes[key].engine_host_code_allowed = bool(spec.version_compatible)
         runtime = self._runtimes[key]
-        return _errors.require(
-            runtime.deserialize_cuda_engine(_lent(plan)), "TensorRT cannot load the plan"
-        )
+        engine = runtime.deserialize_cuda_engine(plan_compression.expanded(_lent(plan)))
+        return _errors.require(engine, "TensorRT cannot load the plan")
 
     def load(self, spec: Spec, plan: np.ndarray) -> _TensorRtEngine:
         trt, engine = self.trt, self._deserialize(spec, plan)

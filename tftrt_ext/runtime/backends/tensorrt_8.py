@@ -7,9 +7,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 _QUANTIZATION = ("QUANTIZE", "DEQUANTIZE")
+_CASTS = ("CAST", "IDENTITY")
 
 
-def configure(trt: Any, network: Any, config: Any, precision: str, float32_nodes: set[str]) -> None:
+def configure(
+    trt: Any, network: Any, config: Any, precision: str, float32_nodes: set[str], halves: set[str]
+) -> None:
     """Say with flags and constraints what a strongly typed graph says by itself."""
     # Without this, an engine with dynamic shapes can have one execution context only.
     config.set_preview_feature(trt.PreviewFeature.PROFILE_SHARING_0806, True)
@@ -32,6 +35,9 @@ def configure(trt: Any, network: Any, config: Any, precision: str, float32_nodes
 
     # An FP32 graph needs the flag for its own half tensors, but must not be changed by it.
     config.set_flag(trt.BuilderFlag.FP16)
+    if halves:
+        config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
+        return _demand_types(trt, layers, float32_nodes, halves)
     if precision != "FP32":
         wired = [
             Wiring(x.name in float32_nodes, _is_helper(x), _inputs(x), _outputs(x)) for x in layers
@@ -41,11 +47,29 @@ def configure(trt: Any, network: Any, config: Any, precision: str, float32_nodes
     firmness = "OBEY" if precision == "FP32" else "PREFER"
     for layer in layers:
         if _gives(layer, trt.DataType.FLOAT) and layer.type.name not in _QUANTIZATION:
-            # A cast's precision would be taken for its input's type.
-            if layer.type.name not in ("CAST", "IDENTITY"):
-                layer.precision = trt.DataType.FLOAT
-            layer.set_output_type(0, trt.DataType.FLOAT)
+            _demand(layer, trt.DataType.FLOAT)
             config.set_flag(getattr(trt.BuilderFlag, f"{firmness}_PRECISION_CONSTRAINTS"))
+
+
+def _demand(layer: Any, dtype: Any) -> None:
+    # A cast's precision would be taken for its input's type.
+    if layer.type.name not in _CASTS:
+        layer.precision = dtype
+    layer.set_output_type(0, dtype)
+
+
+def _demand_types(trt: Any, layers: Sequence[Any], wide: set[str], narrow: set[str]) -> None:
+    """Constrain a graph with casts. Until it builds, 8.6 calls most tensors FP32 despite them."""
+    pinned = wide - {x.name for x in layers if x.type.name in _CASTS}  # Their inputs differ.
+    wired = [Wiring(x.name in pinned, _is_helper(x), _inputs(x), _outputs(x)) for x in layers]
+    for layer, is_chosen in zip(layers, layers_of(wired), strict=True):
+        is_float = _gives(layer, trt.DataType.FLOAT) or _gives(layer, trt.DataType.HALF)
+        if not is_float or layer.type.name in _QUANTIZATION:
+            continue
+        if layer.name in narrow:
+            _demand(layer, trt.DataType.HALF)
+        elif is_chosen or layer.name in wide:
+            _demand(layer, trt.DataType.FLOAT)
 
 
 class Wiring(NamedTuple):

@@ -1,0 +1,92 @@
+"""TensorRT 8.6 gets a graph with casts where one FP32 node would cost it the whole model."""
+
+import onnx_ir as ir
+import pytest
+import tensorflow as tf
+
+from tests import nets, support
+from tests.precision import half
+from tftrt_ext import runtime
+
+pytestmark = pytest.mark.slow
+
+WIDTH = 1024
+KERNELS = [nets.normal(WIDTH, WIDTH) * (-1) ** n / (32 + n) for n in range(8)]
+X = nets.normal(8, 256, WIDTH)
+
+
+def rms_norm(x):
+    return x * tf.math.rsqrt(tf.reduce_mean(tf.square(x), -1, keepdims=True) + 1e-6)
+
+
+def save(folder, norm, layers=2):
+    def serve(x):
+        for kernel in KERNELS[:layers]:
+            x += tf.nn.relu(norm(x) @ kernel)
+        return {"y": norm(x)}
+
+    return support.save_function(folder / "model", serve, tf.TensorSpec([None, None, WIDTH]))
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("FP16", 0.002), ("INT8", 0.03)])
+def test_each_node_has_its_type(precision, limit, tmp_path):
+    source, x = save(tmp_path, rms_norm), X[:2, :16]
+    converted = support.convert(source, [x], precision_mode=precision)
+    (segment,) = support.segments_of(converted)
+    typed = segment.variants["typed"]
+    assert typed.model.opset_imports[""] == 17
+    kinds = {
+        op: {
+            (node.name in typed.float32_nodes, node.name in typed.float16_nodes)
+            for node in typed.model.graph
+            if node.op_type == op
+        }
+        for op in ("MatMul", "Relu", "Sqrt")
+    }
+    assert kinds == {
+        "MatMul": {(False, precision == "FP16")},
+        "Relu": {(False, True)},
+        "Sqrt": {(True, False)},
+    }
+    assert (half.heavy_types(typed) == {ir.DataType.FLOAT16}) == (precision == "FP16")
+    for batch in (x, x * 500):  # The squares of these are past FP16's range.
+        actual = half.call(converted, batch, "typed")["y"]
+        assert support.relative_error(actual, support.call(source, batch)["y"]) < limit
+
+
+def test_a_graph_with_no_fp32_is_left_to_the_builder(tmp_path):
+    converted = support.convert(save(tmp_path, tf.tanh), [X[:2, :16]], precision_mode="FP16")
+    assert "typed" not in support.segments_of(converted)[0].variants
+
+
+def test_an_fp32_comparison_is_not_entrusted_to_it(tmp_path):
+    source = save(tmp_path, lambda x: tf.where(tf.tanh(x) * 3 > 0.7, x, 0.0))
+    (segment,) = support.segments_of(support.convert(source, [X[:2, :16]], precision_mode="FP16"))
+    assert segment.variants["weak"].float32_nodes and "typed" not in segment.variants
+
+
+@pytest.mark.gpu
+def test_tensorrt_keeps_a_late_positions_angle_in_fp32(tmp_path):
+    def rotated(x):
+        steps = tf.range(tf.shape(x)[1], dtype=tf.float32)[:, None]
+        return tf.tanh(x) * tf.sin(steps * nets.normal(WIDTH))
+
+    source, x = save(tmp_path, rotated), X.reshape(1, -1, WIDTH)
+    converted = support.convert(source, [x], precision_mode="FP16", optimization_level=1)
+    assert "typed" in support.segments_of(converted)[0].variants
+    support.assert_same_on_engines(source, converted, [x], nodes=1, atol=0.03)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["tensorrt-native", "tensorrt"])
+def test_tensorrt_keeps_the_norms_in_fp32_and_the_layers_in_fp16(backend, tmp_path, monkeypatch):
+    monkeypatch.setenv("TFTRT_EXT_BACKEND", backend)
+    source = save(tmp_path, rms_norm, layers=8)
+    converted = support.convert(source, [X], precision_mode="FP16", optimization_level=1)
+    (segment,) = support.segments_of(converted)
+    assert runtime.variant_for(segment) != "weak"
+    assert segment.records.plan_contents[0].float32_share < 0.2
+    with support.counting() as counts:
+        actual = support.call(converted, X * 500)["y"]
+    counts.assert_on_engines(nodes=1)
+    assert support.relative_error(actual, support.call(source, X * 500)["y"]) < 0.005
