@@ -457,4 +457,3 @@ ENCODERS = (
     *("hf_distilbert", "hub_bert"),
 )
 """Their vectors do not depend on a text's padding."""
-TRANSFORMERS = tuple(name for name in NAMES if name.startswith(("hf_", "hub_")))

@@ -45,7 +45,7 @@ def parse(arguments):
     add(
         "--torch-python",
         metavar="COMMAND",
-        help="a Python with torch, timm and transformers",
+        help="a Python with torch, torchvision, timm and transformers",
     )
     add(
         "--flags", type=shlex.split, default=[], help="more for convert: --flags='--strategy Range'"

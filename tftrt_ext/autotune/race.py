@@ -102,15 +102,20 @@ def keep_winners(
             ]
     limits = {name: each.limit_for() for name, each in criteria.items()}
     races = verdict.decide(races, limits, error_together)
-    for race in () if criteria else races:
-        if race.winner == "FP16" != (asked := options.precision_mode):
-            slower, ms = race.entrant(asked), race.entrant("FP16").ms
-            warn(
-                f"{race.node} is FP16, which took {ms:.3g} ms here. In {asked}, "
-                f"{slower.note or f'it took {slower.ms:.3g} ms'}. To keep {asked} all the same, "
-                "turn never_slower off."
-            )
+    if not options.is_auto and options.precision_mode != "FP16":
+        for race in races:
+            if race.winner == "FP16":
+                _warn_that_fp16_won(race, options.precision_mode)
     return _recorded(partitioned, versions, races, "AUTO" if criteria else "never_slower")
+
+
+def _warn_that_fp16_won(race: Race, asked: str) -> None:
+    slower, ms = race.entrant(asked), race.entrant("FP16").ms
+    warn(
+        f"{race.node} is FP16, which took {ms:.3g} ms here. In {asked}, "
+        f"{slower.note or f'it took {slower.ms:.3g} ms'}. To keep {asked} all the same, "
+        "turn never_slower off."
+    )
 
 
 def _traffic(

@@ -99,7 +99,7 @@ class _Parser:
         _require(hashlib.sha256(data[offset:]).digest() == digest, "its index fails its checksum")
         self.digest: str = digest.hex()
         self._path, self._data, self._at, self._version = path, data, offset, version
-        self._plans: dict[int, tuple[memoryview, memoryview]] = {}
+        self._plans: dict[int, memoryview] = {}
 
         self._derived: dict[tuple[Any, ...], np.ndarray] = {}
         self._blobs: list[memoryview | None] = []
@@ -249,5 +249,5 @@ class _Parser:
             warnings.warn(message, TftrtWarning, stacklevel=2)
             return None
         if id(data) not in self._plans:  # Profiles that share a plan must get one object.
-            self._plans[id(data)] = data, plan_compression.expanded(data)
-        return Plan(profile, target, self._plans[id(data)][1], index, checked_on)
+            self._plans[id(data)] = plan_compression.expanded(data)
+        return Plan(profile, target, self._plans[id(data)], index, checked_on)

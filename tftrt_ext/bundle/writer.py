@@ -243,7 +243,7 @@ def _variant(name: str, variant: GraphVariant, blobs: _Blobs, arrays: _Arrays) -
     model, owed = weight_casts.fold(name, variant.model)
     graph, tensors = weights.split(model)
     values = model.graph.initializers
-    return (
+    record = (
         blobs.add_bytes(graph),
         list(variant.float32_nodes),
         [
@@ -254,8 +254,8 @@ def _variant(name: str, variant: GraphVariant, blobs: _Blobs, arrays: _Arrays) -
             )
             for key, tensor in tensors.items()
         ],
-        *[list(variant.float16_nodes)] * name.startswith("typed"),
     )
+    return (*record, list(variant.float16_nodes)) if name.startswith("typed") else record
 
 
 def _dtype(dtype: np.dtype) -> int:

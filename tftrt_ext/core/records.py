@@ -112,7 +112,7 @@ class Entrant:
 class Race:
     node: str
     entrants: tuple[Entrant, ...]
-    """The most exact comes first."""
+    """TensorFlow is first. Then come the most exact, unless a precision was asked for."""
     winner: str = TENSORFLOW
 
     def entrant(self, name: str) -> Entrant:

@@ -13,6 +13,7 @@ from tftrt_ext.core.segments import Segment
 from tftrt_ext.errors import warn
 from tftrt_ext.precision import guarded
 from tftrt_ext.precision.editing import MATMUL_LIKE, REARRANGEMENTS, name_of, nodes_of
+from tftrt_ext.precision.guards import output
 
 _MOST_BUILDS = 8
 
@@ -56,7 +57,7 @@ def _suspects(segment: Segment, options: Options) -> list[str]:
         node
         for node in nodes_of(model)
         if node.op_type not in REARRANGEMENTS | {"Cast", "Constant"}
-        and "guard" not in node.metadata_props
+        and output.MARK not in node.metadata_props
         and any(x.dtype is None or x.dtype.is_floating_point() for x in node.outputs)
     ]
     nodes.sort(key=lambda node: (node.op_type in MATMUL_LIKE, node.op_type))
@@ -67,17 +68,16 @@ def _fewest(names: list[str], helps: Callable[[list[str]], bool]) -> list[str]:
     """Halve the list while one half helps. It is empty if even the whole does not."""
     if not names or not helps(names):
         return []
-    pending: list[list[str]] = []
+    untried = _halves(names)
     for _ in range(_MOST_BUILDS - 1):
-        middle = len(names) // 2
-        pending = pending or ([names[:middle], names[middle:]] if middle else [])
-        if not pending:
-            break
-        if helps(half := pending.pop(0)):
-            names, pending = half, []
-        elif not pending:
-            break
+        if untried and helps(half := untried.pop(0)):
+            names, untried = half, _halves(half)
     return names
+
+
+def _halves(names: list[str]) -> list[list[str]]:
+    middle = len(names) // 2
+    return [names[:middle], names[middle:]] if middle else []
 
 
 def _joined(built: Segment, parts: Sequence[Segment]) -> Segment:

@@ -17,6 +17,7 @@ from tftrt_ext.savedmodel.tf1 import tf1_flow
 _PLUMBING = frozenset({"_Arg", "Const", "NoOp"})
 _MANY_WEIGHTS = 2**14
 _LEAST_WORK = 2**10
+"""With this many multiply-adds, an op that does a quarter of all the work is worth an engine."""
 _OUT, _MAIN, _APART = range(3)
 
 

@@ -163,7 +163,10 @@ def variant_for(segment: Segment, backend: str | None = None) -> str:
     """Name the graph variant that this backend tries first, as `ChooseVariants` does in C++."""
     table = api.TftrtFindBackend(_prepare(backend)[0], False, Received()).contents
     wishes = ["attention"] * table.has_attention
-    wishes += ["strong"] if table.strongly_typed else ["typed"] * table.on_gpu + ["weak"]
+    if table.strongly_typed:
+        wishes.append("strong")
+    else:
+        wishes += ["typed", "weak"] if table.on_gpu else ["weak"]
     return next((name for name in wishes if name in segment.variants), "float")
 
 

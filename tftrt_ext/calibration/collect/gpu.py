@@ -28,7 +28,7 @@ _MOST_PARTS = 8
 
 
 class _Declined(Exception):
-    pass
+    """An engine did not run the request."""
 
 
 def available() -> bool:
@@ -97,6 +97,7 @@ class GpuObserver(Observer):
             for part in self._parts:
                 if (tensors := runtime.run(self._loaded, part.name, list(inputs))) is None:
                     raise _Declined
+                # Each tensor is freed once it is reduced, before the next part runs.
                 pending = deque(zip((x.name for x in part.outputs), tensors, strict=True))
                 del tensors
                 while pending:

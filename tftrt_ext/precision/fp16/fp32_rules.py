@@ -55,6 +55,7 @@ FOR_A_SUM = "it computes with a sum or a reciprocal, which may outgrow 16 bits"
 FOR_A_PLAN = "a plan failed its check with it in 16 bits"
 FOR_THE_DATA = "the data reached"
 FOR_A_TINY_VALUE = "it depends on a value of"
+"""This reason and FOR_THE_DATA are completed by the value."""
 
 HALF_MAX = 65504.0
 HALF_TINY = 2.0**-14

@@ -44,9 +44,10 @@ def guarded(segment: Segment) -> Segment:
         pinned = output.add(model, watches[name], magnified[name], shape_inputs)
         if name.startswith("typed"):
             variants[name] = explicit_types.variant(model)
-        else:
-            pinned *= name.startswith("weak") and segment.precision != "FP32"
+        elif name.startswith("weak") and segment.precision != "FP32":
             variants[name] = GraphVariant(model, (*variants[name].float32_nodes, *pinned))
+        else:
+            variants[name] = GraphVariant(model, variants[name].float32_nodes)
     return replace(
         segment,
         variants={"float": plain, **variants},

@@ -21,7 +21,10 @@ _TRUSTED = (
     *(fp32_rules.FOR_A_NORM, fp32_rules.FOR_A_SUM, fp32_rules.FOR_SQUARES, fp32_rules.FOR_A_PLAN),
     *(fp32_rules.FOR_A_TINY_VALUE, fp32_rules.FOR_THE_DATA, "it leads to Cos", "it leads to Sin"),
 )
-"""8.6 has changed the answer of a typed graph with an FP32 mask. So it is trusted with these."""
+"""A graph is typed only if every FP32 node's reason starts with one of these.
+
+8.6 answered wrongly for a typed graph whose mask was in FP32.
+"""
 
 
 def are_needed(model: ir.Model, options: PassOptions) -> bool:
