@@ -119,10 +119,12 @@ def test_a_fallback_counts_against_its_own_workload(tmp_path):
     assert "fell back 2 times" in missing.problem() and hitting.problem() is None
 
 
-@pytest.mark.parametrize("name", ["hf_bert:mixed", "hf_bert:padded", "hub_vit:mixed"])
-def test_a_stream_is_timed_on_another_draw_than_was_converted(name):
-    case = cases.Case(name, "")
-    (timed,) = case.workloads().values()
+@pytest.mark.parametrize(
+    ("model", "workload"), [("hf_bert", "mixed"), ("hf_bert", "padded"), ("hub_vit", "mixed")]
+)
+def test_a_stream_is_timed_on_another_draw_than_was_converted(model, workload):
+    case = cases.Case(f"{model}:mixed", "")
+    timed = case.workloads()[workload]
     drawn = [[next(iter(batch.values())).shape for batch in b] for b in (case.sample(), timed)]
     assert drawn[0] != drawn[1] and min(len(set(shapes)) for shapes in drawn) > 8
     buckets = {next(iter(case.bucketed(batch).values())).shape[:2] for batch in timed}

@@ -36,7 +36,7 @@ def parse(arguments):
     models = ", ".join(cases.MODELS)
     add_cases(
         "--cases",
-        f"MODEL[:smallest|:largest|:mixed|:padded], of {models}",
+        f"MODEL[:smallest|:largest|:mixed], of {models}",
         cases.SHORT_LIST,
     )
     add_cases("--fp32", "also convert these to FP32")

@@ -10,11 +10,7 @@ from benchmarks import library
 
 SHORT_LIST = (
     *("efficientnet", "convnext", "detector", "resnet50:largest"),
-    *(
-        f"hf_{model}:{kind}"
-        for model in ("bert", "minilm", "mpnet")
-        for kind in ("mixed", "padded")
-    ),
+    *(f"hf_{model}:mixed" for model in ("bert", "minilm", "mpnet")),
     *("hf_albert", "hf_mpnet", "hf_deberta", "hub_llama", "hf_wav2vec2"),
     *(f"{model}:largest" for model in ("hf_bert", "hub_vit", *library.FLAX)),
 )
@@ -22,7 +18,7 @@ SHORT_LIST = (
 MODELS = (*library.NAMES, *library.FLAX)
 NAMES = (
     *(f"{model}{kind}" for model in MODELS for kind in ("", ":smallest", ":largest")),
-    *(f"{model}:{kind}" for model in library.ENCODERS for kind in ("mixed", "padded")),
+    *(f"{model}:mixed" for model in library.ENCODERS),
     *(f"{model}:mixed" for model in library.NAMES if "images" in library.specs(model)),
 )
 
@@ -60,7 +56,7 @@ class Case:
 
     @property
     def is_mixed(self):
-        return self.kind in (":mixed", ":padded")
+        return self.kind == ":mixed"
 
     @property
     def size(self):
@@ -76,7 +72,8 @@ class Case:
     def workloads(self):
         """For each row of the table, its requests."""
         if self.is_mixed:
-            return {self.kind[1:]: self._stream(seed=1)}
+            padded = {"padded": self._stream(seed=1, is_padded=True)} if self._is_text() else {}
+            return {"mixed": self._stream(seed=1), **padded}
         shapes = self._fixed() + ([] if self.kind else self._unseen())
         return {"x".join(map(str, shape)): self._requests([shape], seed=1000) for shape in shapes}
 
@@ -115,14 +112,14 @@ class Case:
             return self._scaled([(2, 700) if self.model == "hub_llama" else (16, 100)])
         return [] if self.small or self.model == library.GENERATOR else [(5,)]
 
-    def _stream(self, seed):
+    def _stream(self, seed, is_padded=False):
         """Batches of log-uniform sizes. Texts are padded to the longest, or to a fixed length."""
         random, batches = np.random.default_rng(seed), []
         for index, rows in enumerate((_MOST_ROWS + 1) ** random.random(_STREAM)):
             ((rows,),) = self._scaled([(int(rows),)])
             lengths = random.lognormal(np.log(_MEDIAN_TOKENS), _SPREAD, (rows, 1))
             lengths = lengths.clip(2, _LONGEST).astype(int)
-            width = _LONGEST if self.kind == ":padded" else lengths.max()
+            width = _LONGEST if is_padded else lengths.max()
             (batch,) = self._requests([(rows, width)], seed * _STREAM + index)
             mask = (np.arange(width) < lengths).astype("int32")
             batches.append(batch | {"mask": mask} if self._is_text() else batch)

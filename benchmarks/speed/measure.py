@@ -36,7 +36,8 @@ async def race(contenders, workload, rounds, gives_tokens=False):
         with dropping(name):
             rows[name] = {"error": _checked(name, ready, workload, gives_tokens)}
     for _ in range(rounds):
-        for name in list(turns):
+        # The original is slow, and no close ratio rests on it.
+        for name in [name for name in turns if name != "original" or not turns[name]]:
             with dropping(name):
                 turns[name].append(await _turn(asker(name), ready[name].streams[workload]))
     for name in list(turns):

@@ -76,7 +76,11 @@ class Preparation:
             await written
             return await self._worker(case, name, f"in_tensorflow:{function}", grace=_GRACE)
 
-        jobs["original"] = loaded("original", "original", self._exported(case))
+        async def original():
+            await self._exported(case)
+            return await self._worker(case, "original", "in_tensorflow:original")
+
+        jobs["original"] = original()
         if case.model not in library.FLAX:  # There the original is XLA's.
             jobs["xla"] = self._worker(case, "xla", "in_tensorflow:xla")
         if options.torch_python and case.model in _TORCH_TWINS:

@@ -96,9 +96,10 @@ def main(maker, name, encoded):
     runners, facts = make(case, name)
     arrays = {}
     for workload, runner in runners.items():
-        # The answers come last, from the CUDA graph where a contender records one.
-        for turn in (runner.waited, runner.concurrent, runner.queued):
-            turn(_WARM_UP + 2 * len(runner.requests))
+        # Several clients come first, so that shapes compile side by side. The answers come last,
+        # from the CUDA graph where a contender records one. The original has neither step.
+        for turn in (runner.concurrent, runner.waited, runner.queued):
+            turn(_WARM_UP + 2 * len(runner.requests) * (name != "original"))
         arrays[workload] = np.concatenate(runner.answers())
         if runner.expected is not None:
             arrays[f"{workload} expected"] = np.concatenate(runner.expected)
