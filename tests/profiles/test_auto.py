@@ -34,6 +34,14 @@ def test_common_shapes_are_exact_and_a_small_request_has_a_small_range():
     assert first(chosen, 2, 20).opt == ((1, 32),)
 
 
+def test_a_range_is_tuned_for_a_shape_that_was_seen():
+    chosen = profiles({((8, 64),): 1, ((32, 128),): 1}, "Auto")
+    assert [first(chosen, *shape).opt[0] for shape in ((16, 100), (24, 150))] == [
+        (8, 64),
+        (32, 128),
+    ]
+
+
 def test_a_lone_range_is_tuned_where_the_work_is():
     chosen = profiles({((32, 128),): 3, ((8, 48),): 1}, "Auto", 3)
     assert (str(chosen[-1]), chosen[-1].opt) == ("[1..48, 1..192]", ((32, 128),))

@@ -29,13 +29,16 @@ def _from_data(
 ) -> Segment:
     seen: strategies.Seen = recording.node_shapes(segment.name)
     segment = dimension_names.with_equal_sizes(model, segment, seen, options)
-    if options.dynamic_shape_profile_strategy == "Auto" and options.headroom:
+    is_free = options.dynamic_shape_profile_strategy == "Auto" and options.headroom
+    if is_free:
         seen = text_lengths.with_resized(segment, recording)
     if recording.data and recording.data.is_cut:  # The size of its batches is ours, not a client's.
         seen = strategies.with_single_rows(segment, seen, options)
     segment = strategies.with_profiles(
         segment, seen, options, headroom=options.headroom, exact=_gains_from_exact(segment)
     )
+    if is_free:
+        segment = text_lengths.with_round_tuning(segment)
     if not options.headroom:
         return segment
     origins = bounds(model, segment, recording)

@@ -46,7 +46,8 @@ def choose(
     weights: dict[Shapes, float] = dict(seen)
     smallest = one_row(min(seen, key=size))
     if headroom and segment.conditions.hold(smallest):
-        weights.setdefault(smallest, _FAINT)
+        # Any shape that was seen outweighs it, since its kernels are slow on a larger request.
+        weights.setdefault(smallest, _FAINT**2)
     spanned = math.ceil(math.log(max(map(size, weights)) / min(map(size, weights)), _WIDEST))
 
     total = sum(seen.values())
