@@ -59,6 +59,19 @@ def test_padded_round_trips_replay_one_graph_and_overlap(tmp_path, backend, monk
 
 
 @EVERY_BACKEND
+def test_a_large_request_arrives_whole(tmp_path, backend, monkeypatch):
+    """Several threads copy it, and its bytes do not divide evenly among them."""
+    use(backend, monkeypatch)
+    x = np.arange(5_000_001, dtype=np.float32)
+    model = segments.model("(float[n] x) => (float[n] y) { y = Neg(x) }")
+    program = program_of(segments.segment(model, profiles=(Profile.exact((x.shape,)),)), tmp_path)
+    runs = runtime.lane_runs()
+    for step in range(5):
+        np.testing.assert_array_equal(program.run([x + step])["y"], -(x + step))
+    assert runtime.lane_runs() - runs == 5 * (backend != "onnxruntime")
+
+
+@EVERY_BACKEND
 def test_int64_and_shape_inputs_make_the_round_trip(tmp_path, backend, monkeypatch):
     use(backend, monkeypatch)
     text = """(int64[n] x, int64[2] shape) => (int64[a,b] y) {

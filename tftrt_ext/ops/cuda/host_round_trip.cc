@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <future>
 
 #include "tftrt_ext/ops/cuda/buffers.h"
 #include "tftrt_ext/ops/cuda/cuda_graph.h"
@@ -9,14 +10,29 @@
 namespace tftrt_ext {
 namespace {
 
-constexpr size_t kMaxSideBytes = 16 << 20;
+constexpr size_t kMaxSideBytes = 32 << 20;
 constexpr int64_t kMaxLaneScratchBytes = 256 << 20;
+constexpr size_t kLeastBytesPerThread = 2 << 20;
+constexpr size_t kMaxCopyThreads = 4;
+
+// One core takes as long to copy a batch of images as the GPU takes to answer it.
+void CopyInParallel(const char* from, size_t size, char* to) {
+  const size_t parts = std::clamp<size_t>(size / kLeastBytesPerThread, 1, kMaxCopyThreads);
+  const auto copy = [=](size_t part) {
+    const size_t start = size * part / parts;
+    std::copy(from + start, from + size * (part + 1) / parts, to + start);
+  };
+  std::vector<std::future<void>> others;
+  for (size_t part = 1; part < parts; ++part) others.push_back(std::async(copy, part));
+  copy(0);
+  for (std::future<void>& other : others) other.get();
+}
 
 // Writes `given` in the type of `wanted`, and again for the rows that it lacks.
 bool Pack(const TftrtTensor& given, const TftrtTensor& wanted, char* to) {
   const size_t size = ElementCount(given) * ElementSize(wanted.dtype);
   if (given.dtype == wanted.dtype) {
-    std::copy_n(static_cast<const char*>(given.data), size, to);
+    CopyInParallel(static_cast<const char*>(given.data), size, to);
   } else if (!Narrow(to, given.data, ElementCount(given))) {
     return false;
   }
