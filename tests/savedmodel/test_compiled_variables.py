@@ -28,6 +28,9 @@ def test_a_compiled_variable_refuses_to_change_and_others_still_do(tmp_path):
         lambda: model.kernel.assign_sub(kernel),
         lambda: model.kernel[0].assign(kernel[1]),
         lambda: tf.train.Checkpoint(kernel=model.kernel).read(other),
+        lambda: tf.compat.v1.train.GradientDescentOptimizer(0).apply_gradients(
+            [(kernel, model.kernel)]
+        ),
     ):
         with pytest.raises(tftrt_ext.StateError, match="compiled into an engine"):
             change()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -47,6 +47,11 @@ class CompiledVariable(UninitializedVariable):
             f"The variable {self.name!r} is compiled into an engine, so it cannot change. Change "
             "it in the source and convert that, or save the source with a function that assigns it."
         )
+
+    @property
+    def constraint(self) -> Callable[..., NoReturn]:
+        """Stop the optimizers that write through the handle. Each applies this in every step."""
+        return self._refuse
 
     assign = assign_add = assign_sub = _strided_slice_assign = batch_scatter_update = _refuse
     scatter_add = scatter_sub = scatter_mul = scatter_div = scatter_update = _refuse
