@@ -33,6 +33,11 @@ class Function(Runner):
         return output.numpy() if wait else None
 
 
+class Original(Function):
+    def warm_up(self):
+        self.waited(2)  # It neither compiles nor records, and its answers meet every shape.
+
+
 class Converted(Function):
     """The counters are the whole process's, so it keeps what its own calls add to them."""
 
@@ -61,6 +66,11 @@ class Converted(Function):
 
 class Loaded(Converted):
     """`tftrt_ext.load` takes and gives NumPy arrays, so every call waits."""
+
+    def warm_up(self):
+        """Each lane records its own CUDA graph for each shape, as peers compile for each bucket."""
+        self.concurrent(5 * self.clients * (1 + len(self.requests)))
+        super().warm_up()
 
     def placed(self, batch):
         return batch
@@ -122,13 +132,14 @@ def original(case, _name):
     _limit_memory()
     packages = ("keras", "keras-hub", "tf-keras", "transformers")
     facts = {package: importlib.metadata.version(package) for package in packages}
-    return _saved(Function, case.source, case), _facts() | facts
+    return _saved(Original, case.source, case), _facts() | facts
 
 
 def xla(case, _name):
     """TensorFlow at its best: FP16, with the weights as constants, compiled for each shape."""
     _limit_memory()
-    graph, output = _frozen(library.build(case.model, case.size, half=True))
+    has_half = case.model != "hf_wav2vec2"  # Its weight norm fails under mixed_float16.
+    graph, output = _frozen(library.build(case.model, case.size, half=has_half))
 
     is_whole = case.model != "detector"  # XLA has no suppression, so it gets the rest in clusters.
     tf.config.optimizer.set_jit(not is_whole)

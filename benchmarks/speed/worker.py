@@ -49,6 +49,10 @@ class Runner:
     def round_trip(self, batch):
         return self.call(self.placed(batch), True)
 
+    def warm_up(self):
+        for turn in (self.concurrent, self.waited, self.queued):  # The first compiles side by side.
+            turn(_WARM_UP + 2 * len(self.requests))
+
     def answers(self):
         rows = (len(next(iter(batch.values()))) for batch in self._batches)
         return [self.call(x, True)[:count] for x, count in zip(self.requests, rows, strict=True)]
@@ -96,10 +100,8 @@ def main(maker, name, encoded):
     runners, facts = make(case, name)
     arrays = {}
     for workload, runner in runners.items():
-        # Several clients come first, so that shapes compile side by side. The answers come last,
-        # from the CUDA graph where a contender records one. The original has neither step.
-        for turn in (runner.concurrent, runner.waited, runner.queued):
-            turn(_WARM_UP + 2 * len(runner.requests) * (name != "original"))
+        runner.warm_up()
+        # The answers come last, from the CUDA graph where a contender records one.
         arrays[workload] = np.concatenate(runner.answers())
         if runner.expected is not None:
             arrays[f"{workload} expected"] = np.concatenate(runner.expected)
