@@ -127,7 +127,9 @@ def test_auto_tunes_engines_for_the_real_tokens_and_still_serves_full_rows(encod
     support.assert_same_on_engines(encoder, converted, batches, nodes=1)
 
 
-def test_a_range_is_tuned_for_a_length_that_it_will_get(encoder, tmp_path):
+@pytest.mark.parametrize("pool", [POOLINGS[1], lambda x, m: tf.reduce_mean(x, 1)])
+def test_a_range_is_tuned_for_a_round_length(pool, tmp_path):
+    encoder = save(tmp_path / "model", [*SAFE_STEPS[:4], pool])
     data = [texts(width, *[width] * rows) for rows in range(1, 9) for width in (13, 27, 43, 69, 99)]
     converted = convert(
         encoder, data, dynamic_shape_profile_strategy="Auto", destination=tmp_path / "converted"

@@ -1,8 +1,10 @@
-"""Suit a node's profiles to the lengths that the runtime gives its texts."""
+"""Suit a node's profiles to round lengths, to which the runtime resizes texts where it can."""
 
 from __future__ import annotations
 
+import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 
 from tftrt_ext.core.profiles import Profile, Shapes
@@ -19,31 +21,36 @@ def with_resized(segment: Segment, recording: Recording) -> Counter[Shapes]:
     for (shapes, used), count in recording.used_lengths[segment.name].items() if texts else ():
         given = shapes[texts[0]][1]
         length = round_length(given if segment.text_outputs else used[texts[0]], given)
-        resized = _with_length(segment, shapes, length)
+        resized = tuple((s[0], length) if i in texts else s for i, s in enumerate(shapes))
         if length and resized != shapes and segment.conditions.hold(resized):
             seen[resized] += count
     return seen
 
 
 def with_round_tuning(segment: Segment) -> Segment:
-    """Tune each range for a round length, since the runtime gives it no other."""
-    if not (texts := segment.text_inputs[1:]):
+    """Tune each range for round lengths, where it takes any length from 1 on.
+
+    Attention's FP16 kernels want aligned rows. Tuned for another length, TensorRT 8.6 puts the
+    whole model in FP32 or compiles it wrongly. Tuned for a round one, it serves the others too.
+    """
+    if any(binding.is_shape for binding in segment.inputs):
         return segment
 
+    def rounded(profile: Profile, to_whole: Callable[[float], int]) -> Shapes:
+        return tuple(
+            tuple(
+                to_whole(size / _STEP) * _STEP if axis and low[axis] == 1 < high[axis] else size
+                for axis, size in enumerate(dims)
+            )
+            for low, dims, high in zip(profile.min, profile.opt, profile.max, strict=True)
+        )
+
     def tuned(profile: Profile) -> Profile:
-        length = profile.opt[texts[0]][1]
-        for near in (length + -length % _STEP, length - length % _STEP):
-            shapes = _with_length(segment, profile.opt, near)
-            if profile.fits(shapes) and segment.conditions.hold(shapes):
-                return replace(profile, opt=shapes)
-        return profile
+        near = (rounded(profile, to_whole) for to_whole in (math.ceil, math.floor))
+        valid = filter(segment.conditions.hold, filter(profile.fits, near))
+        return replace(profile, opt=next(valid, profile.opt))
 
     return replace(segment, profiles=tuple(dict.fromkeys(map(tuned, segment.profiles))))
-
-
-def _with_length(segment: Segment, shapes: Shapes, length: int) -> Shapes:
-    texts = segment.text_inputs[1:]
-    return tuple((dims[0], length) if i in texts else dims for i, dims in enumerate(shapes))
 
 
 def round_length(used: int, given: int) -> int:
