@@ -106,6 +106,8 @@ def test_newer_precisions_run_or_are_refused_clearly(mode, tmp_path, on_cpu):
 @pytest.mark.gpu
 def test_calibration_runs_on_the_gpu_and_agrees_with_the_cpu(monkeypatch):
     data = batches(4, 3, 32, 32, count=2) + batches(1, 3, 16, 48, count=1)
+    assert calibrate(nets.residual_net("little data"), data).records.calibrated_on == "CPU"
+    monkeypatch.setattr(gpu, "LEAST_MULTIPLY_ADDS", 1)
     fast = calibrate(nets.residual_net("on the gpu"), data, algorithm="minmax")
     assert fast.records.calibrated_on == "GPU", runtime.stats()
     monkeypatch.setattr(gpu, "available", lambda: False)

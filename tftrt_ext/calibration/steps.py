@@ -39,7 +39,7 @@ def observe(calibration: Calibration) -> None:
         for q in calibration.quantizations:
             probe = Probe.of(q.model, histograms=histograms)
             # Peaks alone are not worth building an engine for.
-            if histograms and q.shapes and gpu.available():
+            if histograms and q.shapes and gpu.available() and _repays_engines(q):
                 observer: Observer = gpu.GpuObserver(q.segment, probe, q.shapes)
             else:
                 observer = Observer(q.segment, probe, keeps_example=not histograms)
@@ -59,6 +59,10 @@ def observe(calibration: Calibration) -> None:
         calibration.writes_cache = False
         for q in calibration.quantizations:
             q.statistics.groups.clear()
+
+
+def _repays_engines(q: Quantization) -> bool:
+    return sum(_work(q).values()) * q.shapes.total() >= gpu.LEAST_MULTIPLY_ADDS
 
 
 def _outdates_cache(calibration: Calibration, observers: Mapping[str, Observer]) -> bool:
