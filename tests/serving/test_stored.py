@@ -59,9 +59,12 @@ def test_a_stored_model_runs_with_no_python(version, in_float):
 @pytest.mark.gpu
 @every_model
 def test_tensorrt_builds_a_stored_model_with_no_python(version, in_float):
+    profiles = sum(len(s.profiles) for s in support.segments_of(stored.model(version)))
     with Loader(stored.model(version)) as loader:
         deadline = time.monotonic() + 300
-        while sum(map(loader.metrics().__getitem__, ("engines_built", "build_failures"))) < 2:
+        while (
+            sum(map(loader.metrics().__getitem__, ("engines_built", "build_failures"))) < profiles
+        ):
             assert time.monotonic() < deadline
             time.sleep(0.2)
         for images, _ in stored.answers(version):
