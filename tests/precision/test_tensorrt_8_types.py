@@ -4,9 +4,11 @@ import onnx_ir as ir
 import pytest
 import tensorflow as tf
 
+from benchmarks import library
 from tests import nets, support
 from tests.precision import half
 from tftrt_ext import runtime
+from tftrt_ext.precision.guards import output
 
 pytestmark = pytest.mark.slow
 
@@ -59,21 +61,29 @@ def test_a_graph_with_no_fp32_is_left_to_the_builder(tmp_path):
     assert "typed" not in support.segments_of(converted)[0].variants
 
 
-def test_an_fp32_comparison_is_not_entrusted_to_it(tmp_path):
-    source = save(tmp_path, lambda x: tf.where(tf.tanh(x) * 3 > 0.7, x, 0.0))
+def rotated(x):
+    steps = tf.range(tf.shape(x)[1], dtype=tf.float32)[:, None]
+    return tf.tanh(x) * tf.sin(steps * nets.normal(WIDTH))
+
+
+@pytest.mark.parametrize("step", [lambda x: tf.where(tf.tanh(x) * 3 > 0.7, x, 0.0), rotated])
+def test_what_needs_exact_constants_is_not_entrusted_to_it(step, tmp_path):
+    source = save(tmp_path, step)
     (segment,) = support.segments_of(support.convert(source, [X[:2, :16]], precision_mode="FP16"))
     assert segment.variants["weak"].float32_nodes and "typed" not in segment.variants
 
 
+def test_the_guards_types_are_left_to_the_builder(tmp_path):
+    converted = support.convert(save(tmp_path, rms_norm), [X[:2, :16]], precision_mode="FP16")
+    typed = support.segments_of(converted)[0].variants["typed"]
+    guard = {node.name for node in typed.model.graph if output.MARK in node.metadata_props}
+    assert guard and guard.isdisjoint([*typed.float32_nodes, *typed.float16_nodes])
+
+
 @pytest.mark.gpu
 def test_tensorrt_keeps_a_late_positions_angle_in_fp32(tmp_path):
-    def rotated(x):
-        steps = tf.range(tf.shape(x)[1], dtype=tf.float32)[:, None]
-        return tf.tanh(x) * tf.sin(steps * nets.normal(WIDTH))
-
     source, x = save(tmp_path, rotated), X.reshape(1, -1, WIDTH)
     converted = support.convert(source, [x], precision_mode="FP16", optimization_level=1)
-    assert "typed" in support.segments_of(converted)[0].variants
     support.assert_same_on_engines(source, converted, [x], nodes=1, atol=0.03)
 
 
@@ -90,3 +100,17 @@ def test_tensorrt_keeps_the_norms_in_fp32_and_the_layers_in_fp16(backend, tmp_pa
         actual = support.call(converted, X * 500)["y"]
     counts.assert_on_engines(nodes=1)
     assert support.relative_error(actual, support.call(source, X * 500)["y"]) < 0.005
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["hf_t5", "hub_llama"])
+def test_tensorrt_accepts_a_transformers_types(name, tmp_path):
+    """If it refused them, the weak graph would give the same answers, all in FP32."""
+    size = library.Size(layers=1, vocabulary=300)
+    library.build(name, size).save(source := tmp_path / "model")
+    batches = [library.request(name, size, *shape) for shape in ((4, 128), (2, 64), (3, 45))]
+    options = {"dynamic_shape_profile_strategy": "Auto", "max_profiles": 2, "optimization_level": 3}
+    converted = support.convert(source, batches[:2], precision_mode="FP16", **options)
+    (segment,) = support.segments_of(converted)
+    assert [plan.float32_share < 0.2 for plan in segment.records.plan_contents] == [True, True]
+    support.assert_same_on_engines(source, converted, batches, nodes=1, atol=0.02)

@@ -53,21 +53,15 @@ void Demand(nv::ILayer& layer, nv::DataType type) {
 }
 
 // For a graph with casts. Until it builds, 8.6 calls most tensors FP32, whatever their casts say.
+// The parser's helpers stay free. With their types demanded too, it refuses a transformer.
 void DemandTypes(const Layers& layers, const Names& wide, const Names& narrow) {
-  std::vector<Wiring> wirings;
-  for (const nv::ILayer* layer : layers) {
-    wirings.push_back(WiringOf(*layer, wide));
-    wirings.back().is_pinned &= !IsCast(*layer);  // What leads to a cast has another type.
-  }
-  const std::vector<bool> chosen = LayersOf(wirings);
-  for (size_t i = 0; i < layers.size(); ++i) {
-    nv::ILayer& layer = *layers[i];
-    const bool is_float = Gives(layer, nv::DataType::kFLOAT) || Gives(layer, nv::DataType::kHALF);
-    if (!is_float || IsQuantization(&layer)) continue;
-    if (narrow.count(layer.getName())) {
-      Demand(layer, nv::DataType::kHALF);
-    } else if (chosen[i] || wide.count(layer.getName())) {
-      Demand(layer, nv::DataType::kFLOAT);
+  for (nv::ILayer* layer : layers) {
+    const bool is_float = Gives(*layer, nv::DataType::kFLOAT) || Gives(*layer, nv::DataType::kHALF);
+    if (!is_float || IsQuantization(layer)) continue;
+    if (narrow.count(layer->getName())) {
+      Demand(*layer, nv::DataType::kHALF);
+    } else if (wide.count(layer->getName())) {
+      Demand(*layer, nv::DataType::kFLOAT);
     }
   }
 }

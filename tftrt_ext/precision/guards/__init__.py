@@ -43,7 +43,9 @@ def guarded(segment: Segment) -> Segment:
     for name, model in models.items():
         pinned = output.add(model, watches[name], magnified[name], shape_inputs)
         if name.startswith("typed"):
-            variants[name] = explicit_types.variant(model)
+            # 8.6 finds no kernel for a guard whose types are demanded.
+            own = [node for node in model.graph if output.MARK in node.metadata_props]
+            variants[name] = explicit_types.variant(model, own)
         elif name.startswith("weak") and segment.precision != "FP32":
             variants[name] = GraphVariant(model, (*variants[name].float32_nodes, *pinned))
         else:

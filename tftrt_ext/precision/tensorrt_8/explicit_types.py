@@ -8,6 +8,8 @@ that is faster.
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import onnx_ir as ir
 from onnx_ir.passes import common
 
@@ -18,12 +20,13 @@ from tftrt_ext.precision.fp16 import cast_to_16_bits, fp32_rules
 from tftrt_ext.precision.pass_options import PassOptions
 
 _TRUSTED = (
-    *(fp32_rules.FOR_A_NORM, fp32_rules.FOR_A_SUM, fp32_rules.FOR_SQUARES, fp32_rules.FOR_A_PLAN),
-    *(fp32_rules.FOR_A_TINY_VALUE, fp32_rules.FOR_THE_DATA, "it leads to Cos", "it leads to Sin"),
+    *(fp32_rules.FOR_A_NORM, fp32_rules.FOR_A_SUM, fp32_rules.FOR_SQUARES),
+    *(fp32_rules.FOR_A_PLAN, fp32_rules.FOR_THE_DATA),
 )
 """A graph is typed only if every FP32 node's reason starts with one of these.
 
-8.6 answered wrongly for a typed graph whose mask was in FP32.
+The constants of a typed graph are not pinned, so no reason may rest on a constant's exact value,
+as a mask's or an angle's does. 8.6 answered wrongly for one whose mask was in FP32.
 """
 
 
@@ -48,9 +51,9 @@ def add_casts(model: ir.Model, options: PassOptions) -> bool:
     return cast_to_16_bits.narrow(model, options, spared=_quantized(model))
 
 
-def variant(model: ir.Model) -> GraphVariant:
-    """List the nodes of each type. The builder chooses for the layers that it quantizes."""
-    free = _quantized(model)
+def variant(model: ir.Model, untyped: Collection[ir.Node] = ()) -> GraphVariant:
+    """List the nodes of each type. The builder chooses for `untyped` and quantized ones."""
+    free = {*_quantized(model), *untyped}
     nodes = [node for node in model.graph if node not in free]
     of_type = (
         tuple(name_of(node) for node in nodes if node.outputs[0].dtype == dtype)

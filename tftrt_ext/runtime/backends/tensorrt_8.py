@@ -59,17 +59,15 @@ def _demand(layer: Any, dtype: Any) -> None:
 
 
 def _demand_types(trt: Any, layers: Sequence[Any], wide: set[str], narrow: set[str]) -> None:
-    """Constrain a graph with casts. Until it builds, 8.6 calls most tensors FP32 despite them."""
-    pinned = wide - {x.name for x in layers if x.type.name in _CASTS}  # Their inputs differ.
-    wired = [Wiring(x.name in pinned, _is_helper(x), _inputs(x), _outputs(x)) for x in layers]
-    for layer, is_chosen in zip(layers, layers_of(wired), strict=True):
+    """Constrain a graph with casts. Until it builds, 8.6 calls most tensors FP32 despite them.
+
+    The parser's helpers stay free. With their types demanded too, it refuses a transformer.
+    """
+    types = dict.fromkeys(wide, trt.DataType.FLOAT) | dict.fromkeys(narrow, trt.DataType.HALF)
+    for layer in layers:
         is_float = _gives(layer, trt.DataType.FLOAT) or _gives(layer, trt.DataType.HALF)
-        if not is_float or layer.type.name in _QUANTIZATION:
-            continue
-        if layer.name in narrow:
-            _demand(layer, trt.DataType.HALF)
-        elif is_chosen or layer.name in wide:
-            _demand(layer, trt.DataType.FLOAT)
+        if is_float and layer.name in types and layer.type.name not in _QUANTIZATION:
+            _demand(layer, types[layer.name])
 
 
 class Wiring(NamedTuple):
