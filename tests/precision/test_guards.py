@@ -31,6 +31,10 @@ def in_a_loop(x):
     return tf.scan(lambda state, row: tf.tanh((row + state) @ A @ B), x[:, None], tf.zeros([1, 16]))
 
 
+def rms_norm(x):
+    return x * tf.math.rsqrt(tf.reduce_mean(tf.square(x), -1, keepdims=True) + 1e-6)
+
+
 # In each, a product overflows and the next brings the source's values back into range.
 ENDINGS = {
     "an output": lambda x: x @ A @ B,
@@ -41,6 +45,7 @@ ENDINGS = {
     "a maximum": lambda x: tf.reduce_max(x @ A @ B, -1),
     "a divisor": lambda x: 1e3 / (1 + tf.abs(x @ A)),
     "a loop": in_a_loop,
+    "an RMS norm": lambda x: tf.sigmoid(rms_norm(x @ A) @ B),
 }
 
 

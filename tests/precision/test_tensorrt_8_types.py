@@ -8,12 +8,14 @@ from benchmarks import library
 from tests import nets, support
 from tests.precision import half
 from tftrt_ext import runtime
+from tftrt_ext.precision.editing import nodes_of
 from tftrt_ext.precision.guards import output
 
 pytestmark = pytest.mark.slow
 
 WIDTH = 1024
 KERNELS = [nets.normal(WIDTH, WIDTH) * (-1) ** n / (32 + n) for n in range(8)]
+SIZE = library.Size(layers=2, vocabulary=300)
 X = nets.normal(8, 256, WIDTH)
 
 
@@ -80,6 +82,15 @@ def test_the_guards_types_are_left_to_the_builder(tmp_path):
     assert guard and guard.isdisjoint([*typed.float32_nodes, *typed.float16_nodes])
 
 
+def test_a_llama_is_typed_and_its_queries_and_keys_need_no_watch(tmp_path):
+    library.build("hub_llama", SIZE).save(source := tmp_path / "model")
+    batch = library.request("hub_llama", SIZE, 2, 8)
+    (segment,) = support.segments_of(support.convert(source, [batch], precision_mode="FP16"))
+    for name in ("strong", "typed"):
+        watched = [node.inputs[0] for node in nodes_of(segment.variants[name].model, "Abs")]
+        assert watched and max(len(x.shape) for x in watched) == 3
+
+
 @pytest.mark.gpu
 def test_tensorrt_keeps_a_late_positions_angle_in_fp32(tmp_path):
     source, x = save(tmp_path, rotated), X.reshape(1, -1, WIDTH)
@@ -106,9 +117,8 @@ def test_tensorrt_keeps_the_norms_in_fp32_and_the_layers_in_fp16(backend, tmp_pa
 @pytest.mark.parametrize("name", ["hf_t5", "hub_llama"])
 def test_tensorrt_accepts_a_transformers_types(name, tmp_path):
     """If it refused them, the weak graph would give the same answers, all in FP32."""
-    size = library.Size(layers=1, vocabulary=300)
-    library.build(name, size).save(source := tmp_path / "model")
-    batches = [library.request(name, size, *shape) for shape in ((4, 128), (2, 64), (3, 45))]
+    library.build(name, SIZE).save(source := tmp_path / "model")
+    batches = [library.request(name, SIZE, *shape) for shape in ((4, 128), (2, 64), (3, 45))]
     options = {"dynamic_shape_profile_strategy": "Auto", "max_profiles": 2, "optimization_level": 3}
     converted = support.convert(source, batches[:2], precision_mode="FP16", **options)
     (segment,) = support.segments_of(converted)

@@ -17,12 +17,19 @@ from tftrt_ext.precision.editing import (
     operands,
     weights_of,
 )
+from tftrt_ext.precision.fused_ops import rms_norms
 
 _AVERAGES = op_types("AveragePool GlobalAveragePool GlobalMaxPool ReduceMean Resize Trilu")
 _ROWS_AT_A_TIME = 4096
 
 
 class Magnitudes(Bounds):
+    def __init__(self, model: ir.Model) -> None:
+        super().__init__()
+        found = (norm for norm in rms_norms.find(model) if norm.epsilon > 0)
+        self.rms_norms = {norm.last.outputs[0]: norm.gain for norm in found}
+        """The result of each such norm that is written out, with its gain."""
+
     def _compute(self, value: ir.Value) -> Interval:
         node = value.producer()
         op = node.op_type if node else ""
@@ -45,6 +52,8 @@ class Magnitudes(Bounds):
 
     def _peak(self, node: ir.Node, value: ir.Value) -> float | None:
         peaks = [self[x].peak for x in operands(node)]
+        if (gain := self.rms_norms.get(value)) is not None:
+            return math.sqrt(gain.size) * float(np.nan_to_num(np.abs(gain).max(), nan=math.inf))
         if node.op_type in NORMS:
             shape = list(value.shape or [None])[node.attributes.get_int("axis", -1) :]
             sizes = [size if isinstance(size, int) else math.inf for size in shape]

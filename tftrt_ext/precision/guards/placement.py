@@ -77,7 +77,7 @@ class _Placement:
         self._graph, self._is_typed = model.graph, is_typed
         self._has_range = precision in ("FP32", "BF16")
         self._nodes = [n for n in nodes_of(model) if n.op_type not in ("Shape", "Size")]
-        self._bounds = Magnitudes()
+        self._bounds = Magnitudes(model)
         self._inputs = [x for graph in model.graphs() for x in graph.inputs]
         self._from_data = {x for x in self._inputs if x.name not in shape_inputs}
         self._masked: set[ir.Value] = set()
@@ -135,6 +135,8 @@ class _Placement:
                 for kind in (kind for kind in EACH if kind in present):
                     effect = self._propagation.effect(node, index, kind)
                     found |= effect.becomes if effect else Kind.NONE
+            if node.outputs[0] in self._bounds.rms_norms and found & INFINITIES:
+                found = found & ~INFINITIES | Kind.FALSE_NAN  # It is divided by an infinite root.
             only_moves = node.op_type in MOVES | SELECTIONS | CLAMPS | {"Relu"}
             grows = has_wide_operand or not only_moves or not _is_float(operand(node, 0))
             for value in filter(_is_float, node.outputs):
