@@ -36,7 +36,6 @@ OPTION_COUNTS = {1: 7, 2: 13, 3: 13}
 
 FIELDS = (
     "has_guard",
-    "has_no_range_on_8_6",
     "text_inputs",
     "text_outputs",
     "waits_for_host",

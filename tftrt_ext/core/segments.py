@@ -129,8 +129,6 @@ class Segment:
     """A layer's size depends on values, so the engine cannot be recorded as a CUDA graph."""
     has_guard: bool = False
     """Every variant but "float" has `GUARD` as one more output. "strong" and "weak" are there."""
-    has_no_range_on_8_6: bool = False
-    """TensorRT 8.6's builder would crash on a range of shapes, so it is given only exact ones."""
     fallback_weights: tuple[np.ndarray, ...] = ()
     """The constants of the original ops, as TensorFlow lays them out."""
     variables: Mapping[str, np.ndarray] = field(default_factory=dict)

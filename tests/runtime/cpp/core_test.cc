@@ -268,16 +268,6 @@ void Fp8NeedsVersionTenSeven() {
   CHECK(Refusal(model, segment, "10.16.1").empty() && Refusal(model, segment, "11.0.0").empty());
 }
 
-void ARangeThatWouldCrashVersionEightIsRefused() {
-  Model model(kUnplanned);
-  Segment segment = model.node->segment();
-  segment.has_no_range_on_8_6 = true;
-  CHECK(Refusal(model, segment, "8.6.0").find("exact profiles") != std::string::npos);
-  CHECK(Refusal(model, segment, "10.16.1").empty());
-  segment.profiles[0].min = segment.profiles[0].opt = segment.profiles[0].max;
-  CHECK(Refusal(model, segment, "8.6.0").empty());
-}
-
 void AFailedBuildIsNotTriedAgain() {
   Model model(kBare);
   toy::refuse_all = true;
@@ -532,7 +522,6 @@ int main(int argc, char** argv) {
   RUN(OneBuildServesAllWhoWait);
   RUN(AFailedBuildIsNotTriedAgain);
   RUN(Fp8NeedsVersionTenSeven);
-  RUN(ARangeThatWouldCrashVersionEightIsRefused);
   RUN(ExactShapesTakeOverFromAFailedRange);
   RUN(RunningOutOfMemoryPasses);
   RUN(OnlyIdleEnginesAreEvictedAndTheIdlestFirst);

@@ -237,7 +237,6 @@ class IndexParser {
     Each([&] { values.push_back(Int(-kLargest, kLargest)); });
     const int64_t first = values.empty() ? 0 : values[0];
     if (name == "has_guard") segment.has_guard = first;
-    if (name == "has_no_range_on_8_6") segment.has_no_range_on_8_6 = first;
     if (name == "waits_for_host") segment.waits_for_host = first;
     if (name == "text_inputs") segment.text_inputs = values;
     if (name == "text_outputs") segment.text_outputs = values;

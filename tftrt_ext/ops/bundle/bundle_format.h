@@ -85,7 +85,6 @@ struct Segment {
   int64_t live_requests = 0;
   EngineOptions options;
   bool has_guard = false;
-  bool has_no_range_on_8_6 = false;
   bool waits_for_host = false;  // Such an engine cannot be recorded as a CUDA graph.
   // The mask's largest value, then the inputs that are texts, the mask first. See text_length.h.
   std::vector<int64_t> text_inputs;

@@ -1,6 +1,5 @@
 #include "tftrt_ext/ops/engine/engine_builder.h"
 
-#include <algorithm>
 #include <map>
 #include <mutex>
 
@@ -93,7 +92,7 @@ struct Spec : TftrtSpec {
   std::vector<TftrtTensor> input_list, output_list, weight_list;
 };
 
-std::string Unsupported(const EngineBuilder& builder, const std::vector<Profile>& profiles) {
+std::string Unsupported(const EngineBuilder& builder) {
   const Backend& backend = builder.backend;
   const std::string& precision = builder.segment.precision;
   if (backend->on_gpu && !backend->portable_plans && !builder.device.is_gpu()) {
@@ -106,12 +105,6 @@ std::string Unsupported(const EngineBuilder& builder, const std::vector<Profile>
   if (backend->on_gpu && !backend->strongly_typed && (precision == "BF16" || precision == "FP8")) {
     return Concat("TensorRT ", backend->version, " cannot build ", precision,
                   " engines. Use TensorRT 10 or later, or convert to FP16 or INT8.");
-  }
-  const auto is_range = [](const Profile& profile) { return profile.min != profile.max; };
-  if (backend->on_gpu && !backend->strongly_typed && builder.segment.has_no_range_on_8_6 &&
-      std::any_of(profiles.begin(), profiles.end(), is_range)) {
-    return Concat("TensorRT ", backend->version, " crashes on this model's attention for a range ",
-                  "of shapes. Use exact profiles, or TensorRT 10 or later.");
   }
   if (precision == "FP8" && backend->on_gpu && !backend->portable_plans &&
       VersionNumbers(backend->version) < std::array{10, 7, 0}) {
@@ -197,7 +190,7 @@ std::optional<std::string> BuildFrom(const EngineBuilder& builder, const GraphVa
 std::optional<std::string> EngineBuilder::Build(const std::vector<Profile>& profiles,
                                                 const std::string& timings_path, bool will_load,
                                                 std::string* error) const {
-  *error = Unsupported(*this, profiles);
+  *error = Unsupported(*this);
   if (!error->empty()) return std::nullopt;
   const std::vector<const GraphVariant*> variants = backend.ChooseVariants(segment);
   for (size_t i = 0;; ++i) {

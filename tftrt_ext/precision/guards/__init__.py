@@ -10,7 +10,7 @@ from dataclasses import replace
 from tftrt_ext.core.segments import GraphVariant, Segment
 from tftrt_ext.precision.editing import copy_of
 from tftrt_ext.precision.guards import assumptions, output, placement, underflow
-from tftrt_ext.precision.tensorrt_8 import attention_workarounds, explicit_types
+from tftrt_ext.precision.tensorrt_8 import explicit_types
 
 __all__ = ["guarded", "without_assumptions"]
 
@@ -50,12 +50,7 @@ def guarded(segment: Segment) -> Segment:
             variants[name] = GraphVariant(model, (*variants[name].float32_nodes, *pinned))
         else:
             variants[name] = GraphVariant(model, variants[name].float32_nodes)
-    return replace(
-        segment,
-        variants={"float": plain, **variants},
-        has_guard=True,
-        has_no_range_on_8_6=attention_workarounds.has_selected_scores(models["weak"]),
-    )
+    return replace(segment, variants={"float": plain, **variants}, has_guard=True)
 
 
 def without_assumptions(segment: Segment) -> Segment:

@@ -51,19 +51,14 @@ def select_shown_scores(model: ir.Model, options: PassOptions) -> bool:
         if added and scaling and config and scalar(operand(config, 2)) == 0:
             ops, bias = editor.before(added), operand(added, 1)
             scores = ops.Add(ops.Mul(operand(scaling, 0), operand(config, 1)), bias)
-            ops.redefine("Where", operand(config, 0), scores, bias)
+            shown = operand(config, 0)
+            # Left to broadcast a mask that differs by query, as GPT-2's does, the builder crashes.
+            if tuple(shown.shape or ())[-2:-1] not in ((), (1,)):
+                shape = ops.Shape(scores)
+                shown, bias = ops.Expand(shown, shape), ops.Expand(bias, shape)
+            ops.redefine("Where", shown, scores, bias)
             was_changed = True
     return was_changed
-
-
-def has_selected_scores(model: ir.Model) -> bool:
-    """Say whether `select_shown_scores` met a mask that differs by query, as GPT-2's does.
-
-    With the guard, 8.6's builder crashes on such a graph for a range of shapes.
-    """
-    softmaxes = filter(parts.is_recognised, nodes_of(model, "Softmax"))
-    selections = filter(None, (made_by(operand(node, 0), "Where") for node in softmaxes))
-    return any(tuple(operand(x, 0).shape or ())[-2:-1] not in ((), (1,)) for x in selections)
 
 
 def expand_later_masks(model: ir.Model, options: PassOptions) -> bool:
