@@ -127,17 +127,6 @@ def test_auto_tunes_engines_for_the_real_tokens_and_still_serves_full_rows(encod
     support.assert_same_on_engines(encoder, converted, batches, nodes=1)
 
 
-@pytest.mark.parametrize("pool", [POOLINGS[1], lambda x, m: tf.reduce_mean(x, 1)])
-def test_a_range_is_tuned_for_a_round_length(pool, tmp_path):
-    encoder = save(tmp_path / "model", [*SAFE_STEPS[:4], pool])
-    data = [texts(width, *[width] * rows) for rows in range(1, 9) for width in (13, 27, 43, 69, 99)]
-    converted = convert(
-        encoder, data, dynamic_shape_profile_strategy="Auto", destination=tmp_path / "converted"
-    )
-    ranges = [p for p in support.segments_of(converted)[0].profiles if p.min != p.max]
-    assert len(ranges) > 3 and {p.opt[0][1] % 8 for p in ranges} == {0}
-
-
 @pytest.mark.parametrize("seed", range(2 * len(UNSAFE_STEPS)))
 @pytest.mark.slow
 def test_the_proof_on_random_models(seed, tmp_path):

@@ -29,17 +29,13 @@ def _from_data(
 ) -> Segment:
     seen: strategies.Seen = recording.node_shapes(segment.name)
     segment = dimension_names.with_equal_sizes(model, segment, seen, options)
-    is_free = options.dynamic_shape_profile_strategy == "Auto" and options.headroom
-    if is_free:
+    if options.dynamic_shape_profile_strategy == "Auto" and options.headroom:
         seen = text_lengths.with_resized(segment, recording)
     if recording.data and recording.data.is_cut:  # The size of its batches is ours, not a client's.
         seen = strategies.with_single_rows(segment, seen, options)
-    attends = _has_attention(segment)
     segment = strategies.with_profiles(
-        segment, seen, options, headroom=options.headroom, exact=attends
+        segment, seen, options, headroom=options.headroom, exact=_gains_from_exact(segment)
     )
-    if is_free and attends:
-        segment = text_lengths.with_round_tuning(segment)
     if not options.headroom:
         return segment
     origins = bounds(model, segment, recording)
@@ -65,7 +61,7 @@ def without_headroom(segment: Segment, recording: Recording, options: Options) -
         return segment
     seen = recording.node_shapes(segment.name)
     return strategies.with_profiles(
-        segment, seen, options, headroom=False, exact=_has_attention(segment)
+        segment, seen, options, headroom=False, exact=_gains_from_exact(segment)
     )
 
 
@@ -74,8 +70,8 @@ def warn_of_contents(model: PartitionedModel, recording: Recording) -> None:
         data_dependent_profiles.warn_of_contents(segment, bounds(model, segment, recording))
 
 
-def _has_attention(segment: Segment) -> bool:
-    """Say whether it has attention, for which an exact engine beats a range tuned for that shape.
+def _gains_from_exact(segment: Segment) -> bool:
+    """Say whether an engine for one shape beats a range that is tuned for it.
 
     TensorRT 8.6 fuses masked attention only there, and any model may be rebuilt for 8.6.
     """

@@ -268,6 +268,25 @@ void Fp8NeedsVersionTenSeven() {
   CHECK(Refusal(model, segment, "10.16.1").empty() && Refusal(model, segment, "11.0.0").empty());
 }
 
+void ARangeIsTunedForARoundLengthIfTheBuilderTakesIt() {
+  Model model(kUnplanned);
+  Segment segment = model.node->segment();
+  const auto tunings = [&](const Profile& profile) {
+    segment.inputs[0].dims.assign(profile.opt.size(), -1);
+    segment.profiles = {profile};
+    toy::tuned_lengths.clear();
+    CHECK(Refusal(model, segment, "8.6.0").empty());
+    return toy::tuned_lengths;
+  };
+  CHECK(tunings({{1, 1}, {3, 69}, {5, 88}}) == Shapes{72});
+  CHECK(tunings({{1, 17}, {3, 100}, {3, 100}}) == Shapes{96});
+  CHECK(tunings({{1, 69}, {3, 69}, {5, 69}}) == Shapes{69});
+  CHECK(tunings({{1, 1}, {3, 5}, {5, 7}}) == Shapes{5});
+  CHECK(tunings({{1, 1, 1, 3}, {3, 69, 69, 3}, {5, 88, 88, 3}}) == Shapes{69});
+  toy::refused_length = 72;
+  CHECK(tunings({{1, 1}, {3, 69}, {5, 88}}) == (Shapes{72, 69}));
+}
+
 void AFailedBuildIsNotTriedAgain() {
   Model model(kBare);
   toy::refuse_all = true;
@@ -522,6 +541,7 @@ int main(int argc, char** argv) {
   RUN(OneBuildServesAllWhoWait);
   RUN(AFailedBuildIsNotTriedAgain);
   RUN(Fp8NeedsVersionTenSeven);
+  RUN(ARangeIsTunedForARoundLengthIfTheBuilderTakesIt);
   RUN(ExactShapesTakeOverFromAFailedRange);
   RUN(RunningOutOfMemoryPasses);
   RUN(OnlyIdleEnginesAreEvictedAndTheIdlestFirst);

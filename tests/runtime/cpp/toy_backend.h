@@ -49,10 +49,17 @@ inline void WaitWhile(const std::atomic<bool>& flag) {
   --waiting;
 }
 
+inline std::vector<int64_t> tuned_lengths;  // Of each build whose input has a second axis.
+inline int64_t refused_length = 0;
+
 inline int32_t Build(const TftrtSpec* spec, const TftrtSink* plan, const TftrtSink* error) {
   ++builds;
   WaitWhile(hold_builds);
   const int64_t range[] = {spec->ranges[0].min[0], spec->ranges[0].max[0]};
+  if (spec->ranges[0].count > 1) {
+    tuned_lengths.push_back(spec->ranges[0].opt[1]);
+    if (tuned_lengths.back() == refused_length) return false;
+  }
   if (exhaust_memory) tftrt_ext::Device::Cpu().Allocate(SIZE_MAX);
   if (refuse_all || exhaust_memory || (refuse_ranges && range[0] != range[1])) {
     tftrt_ext::Write(error, "the toy refuses");

@@ -61,6 +61,25 @@ bool Profile::FitsPadded(const std::vector<Binding>& bindings, const Shapes& sha
   return true;
 }
 
+Profile Profile::WithRoundTuning(const std::vector<Binding>& bindings) const {
+  constexpr int64_t kStep = 8;
+  Profile tuned = *this;
+  size_t at = 0;
+  for (const Binding& binding : bindings) {
+    if (binding.is_shape) return *this;  // What its values have to do with the lengths is unknown.
+    for (size_t i = at + 1; i < at + binding.Width() && binding.Width() <= 3; ++i) {
+      const int64_t below = opt[i] - opt[i] % kStep;
+      if (below < opt[i] && max[i] - below >= kStep) {
+        tuned.opt[i] = below + kStep;
+      } else if (below >= std::max<int64_t>(min[i], 1)) {
+        tuned.opt[i] = below;
+      }
+    }
+    at += binding.Width();
+  }
+  return tuned;
+}
+
 Profile Profile::UpToBatch(const std::vector<Binding>& bindings, const Shapes& shapes) {
   std::vector<size_t> batched, values;
   size_t at = 0;

@@ -33,6 +33,9 @@ struct Profile {
   bool FitsPadded(const std::vector<Binding>& bindings, const Shapes& shapes) const;
   // Whether no size is more than four times what it takes.
   bool IsNear(const Shapes& shapes) const;
+  // The same range, tuned for the next multiple of 8 that it holds in each length of a sequence.
+  // A sequence has up to three axes, and its first is the batch.
+  Profile WithRoundTuning(const std::vector<Binding>& bindings) const;
   bool operator==(const Profile& other) const { return min == other.min && max == other.max; }
 
   static Profile Exact(const Shapes& shapes) { return {shapes, shapes, shapes}; }

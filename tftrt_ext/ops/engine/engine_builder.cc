@@ -185,22 +185,42 @@ std::optional<std::string> BuildFrom(const EngineBuilder& builder, const GraphVa
   return std::nullopt;
 }
 
+std::optional<std::string> BuildFromAnyVariant(const EngineBuilder& builder,
+                                               const std::vector<Profile>& profiles,
+                                               const std::string& timings_path, bool will_load,
+                                               std::string* error) {
+  const auto& [bundle, segment, backend, device, cancelled] = builder;
+  const std::vector<const GraphVariant*> variants = backend.ChooseVariants(segment);
+  for (size_t i = 0;; ++i) {
+    error->clear();
+    std::optional<std::string> plan =
+        BuildFrom(builder, *variants[i], profiles, timings_path, will_load, error);
+    if (plan || i + 1 == variants.size() || (cancelled && *cancelled)) return plan;
+    Warn(Concat(segment.name, " is built from its ", variants[i + 1]->name, " graph, since ",
+                backend->name, " refused its ", variants[i]->name, " graph: ", *error));
+  }
+}
+
 }  // namespace
 
+// Attention's FP16 kernels want aligned rows. Tuned for another length, TensorRT 8.6 puts the whole
+// model in FP32 or compiles it wrongly. Tuned for a round one, a range serves the others too.
 std::optional<std::string> EngineBuilder::Build(const std::vector<Profile>& profiles,
                                                 const std::string& timings_path, bool will_load,
                                                 std::string* error) const {
   *error = Unsupported(*this);
   if (!error->empty()) return std::nullopt;
-  const std::vector<const GraphVariant*> variants = backend.ChooseVariants(segment);
-  for (size_t i = 0;; ++i) {
-    std::optional<std::string> plan =
-        BuildFrom(*this, *variants[i], profiles, timings_path, will_load, error);
-    if (plan || i + 1 == variants.size() || (cancelled && *cancelled)) return plan;
-    Warn(Concat(segment.name, " is built from its ", variants[i + 1]->name, " graph, since ",
-                backend->name, " refused its ", variants[i]->name, " graph: ", *error));
-    error->clear();
+  std::vector<Profile> rounded = profiles;
+  bool differs = false;
+  for (Profile& profile : rounded) {
+    const Profile tuned = profile.WithRoundTuning(segment.inputs);
+    if (tuned.opt == profile.opt || segment.conditions.FirstBroken(tuned.opt)) continue;
+    profile = tuned, differs = true;
   }
+  auto plan = BuildFromAnyVariant(*this, rounded, timings_path, will_load, error);
+  if (plan || !differs || (cancelled && *cancelled)) return plan;
+  // Only a shape that was seen is sure to be valid.
+  return BuildFromAnyVariant(*this, profiles, timings_path, will_load, error);
 }
 
 std::string EngineBuilder::CacheFolder() const { return tftrt_ext::CacheFolder(backend->on_gpu); }
