@@ -19,7 +19,7 @@ from tftrt_ext.evaluation.recording import Recording
 from tftrt_ext.evaluation.staged import Staged
 from tftrt_ext.like import Earlier
 from tftrt_ext.partition import partitioner
-from tftrt_ext.partition.partitioner import PartitionedModel
+from tftrt_ext.partition.model import PartitionedModel, idle_patterns, written_weights
 from tftrt_ext.report import shares
 from tftrt_ext.savedmodel.io.destination import ModelDestination
 from tftrt_ext.savedmodel.io.source import Source
@@ -178,13 +178,13 @@ class Conversion:
         model = calibration.identify(model, options)
         model = loop_growth.mark(model) if options.quantizes else model
         model = self._earlier.matched(model, options) if self._earlier and is_final else model
-        idle = partitioner.idle_patterns(model, options.keep_in_tensorflow)
+        idle = idle_patterns(model, options.keep_in_tensorflow)
         for pattern in idle if self._partitioned is None else ():
             warn(
                 f"keep_in_tensorflow: {pattern!r} matches no node's name or op type. "
                 "A pattern must match a whole name, as '*/dense_1/*' does."
             )
-        written = partitioner.written_weights(model) if options.quantizes else ()
+        written = written_weights(model) if options.quantizes else ()
         if written and self._partitioned is None:
             warn(
                 f"{len(written)} layer(s), such as {written[0]}, get no 8 bits, since a function "

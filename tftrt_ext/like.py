@@ -15,7 +15,8 @@ from tftrt_ext.core.records import TENSORFLOW, XLA
 from tftrt_ext.core.segments import Segment
 from tftrt_ext.errors import InputError, warn
 from tftrt_ext.evaluation.metrics import USERS
-from tftrt_ext.partition.partitioner import PartitionedModel, partition_model, without_segments
+from tftrt_ext.partition.model import PartitionedModel, without_segments
+from tftrt_ext.partition.partitioner import partition_model
 from tftrt_ext.precision import layers
 from tftrt_ext.precision.editing import MATMUL_LIKE, name_of, op_types
 from tftrt_ext.savedmodel.io.source import Source

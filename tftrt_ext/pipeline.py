@@ -15,7 +15,7 @@ from tftrt_ext.evaluation import plan_check, samples
 from tftrt_ext.evaluation.recording import Recording, record
 from tftrt_ext.evaluation.staged import Staged
 from tftrt_ext.partition import exclusions, size_limits
-from tftrt_ext.partition.partitioner import PartitionedModel
+from tftrt_ext.partition.model import PartitionedModel
 from tftrt_ext.precision import guarded
 from tftrt_ext.profiles import padding
 

@@ -20,7 +20,7 @@ from tftrt_ext.evaluation.comparison import Runner
 from tftrt_ext.evaluation.recording import Recording, shapes_in
 from tftrt_ext.evaluation.staged import Staged
 from tftrt_ext.graph import xla
-from tftrt_ext.partition.partitioner import PartitionedModel, without_signatures
+from tftrt_ext.partition.model import PartitionedModel, without_signatures
 
 _CONVERTED = "Converted"
 

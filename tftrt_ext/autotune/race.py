@@ -24,7 +24,7 @@ from tftrt_ext.evaluation.recording import Recording
 from tftrt_ext.evaluation.samples import Sample
 from tftrt_ext.evaluation.staged import Staged
 from tftrt_ext.graph.tf_internals import load_function
-from tftrt_ext.partition.partitioner import PartitionedModel, without_segments
+from tftrt_ext.partition.model import PartitionedModel, without_segments
 from tftrt_ext.savedmodel.rewrite.splice import fallback_weights, original_ops
 
 MOST_XLA_SHAPES = 8

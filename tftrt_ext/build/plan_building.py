@@ -11,7 +11,7 @@ from tftrt_ext.build import inspection, refitting, writing
 from tftrt_ext.core.options import Options
 from tftrt_ext.core.segments import Plan, Segment
 from tftrt_ext.errors import InputError, StateError, warn
-from tftrt_ext.partition.partitioner import PartitionedModel
+from tftrt_ext.partition.model import PartitionedModel
 
 
 def check_backend(name: str | None) -> str | None:

@@ -16,7 +16,7 @@ from tftrt_ext.graph import op_names, xla
 from tftrt_ext.graph.function import Function, Names
 from tftrt_ext.graph.function_library import Library
 from tftrt_ext.graph.tf_internals import MetaGraphDef, SavedModel
-from tftrt_ext.partition.partitioner import PartitionedFunction, PartitionedModel
+from tftrt_ext.partition.model import PartitionedFunction, PartitionedModel
 from tftrt_ext.savedmodel import control_flow
 from tftrt_ext.savedmodel.io import folders, output
 from tftrt_ext.savedmodel.io.source import Source

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from tftrt_ext.core.graph import Ref
 from tftrt_ext.graph.function import PARTS, Function, Node, closure
 from tftrt_ext.graph.function_library import Library
-from tftrt_ext.partition.partitioner import PartitionedFunction, PartitionedModel
+from tftrt_ext.partition.model import PartitionedFunction, PartitionedModel
 from tftrt_ext.savedmodel import control_flow
 
 Degrees = dict[Ref, float]

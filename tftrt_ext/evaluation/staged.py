@@ -21,7 +21,7 @@ from tftrt_ext.data.batches import Batch, as_tensor
 from tftrt_ext.errors import StateError, cause_of, writing_to
 from tftrt_ext.evaluation import class_scores
 from tftrt_ext.evaluation.comparison import Runner
-from tftrt_ext.partition.partitioner import PartitionedModel
+from tftrt_ext.partition.model import PartitionedModel
 from tftrt_ext.runtime.backends import onnx_runtime
 from tftrt_ext.savedmodel.io import folders, output
 from tftrt_ext.savedmodel.layouts.object_layout import binds_only_constants

@@ -26,7 +26,7 @@ from tftrt_ext.data.batches import Batch, Request
 from tftrt_ext.errors import warn
 from tftrt_ext.evaluation.recording import Recording
 from tftrt_ext.evaluation.staged import Staged
-from tftrt_ext.partition.partitioner import PartitionedModel
+from tftrt_ext.partition.model import PartitionedModel
 
 _MOST_SIZES = 8
 """An integer input with more values than this is no shape."""

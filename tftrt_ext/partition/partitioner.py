@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from tftrt_ext import lowering, runtime
 from tftrt_ext.core.graph import Ref, Region, Shape
 from tftrt_ext.core.options import Options
-from tftrt_ext.core.records import Race, Records
+from tftrt_ext.core.records import Records
 from tftrt_ext.core.segments import GraphVariant, Segment
 from tftrt_ext.graph import attrs, hashing, op_names, xla
 from tftrt_ext.graph.constant_folding import Folder
@@ -28,6 +27,7 @@ from tftrt_ext.partition import (
     random_shapes,
     roles,
 )
+from tftrt_ext.partition.model import PartitionedFunction, PartitionedModel, Ranks, without_engines
 from tftrt_ext.partition.regions import Terms, computing, partition
 from tftrt_ext.partition.rematerialize_shapes import share_sizes
 from tftrt_ext.savedmodel import control_flow
@@ -39,89 +39,7 @@ from tftrt_ext.savedmodel.layouts.object_layout import ObjectLayout
 from tftrt_ext.savedmodel.passes.atomic_groups import AtomicGroups
 from tftrt_ext.savedmodel.rewrite.splice import Placement, constants_of, fallback_weights
 
-Ranks = Mapping[str, Mapping[str, int]]
-"""This holds ranks by signature and input name."""
 _EIGHT_BITS = ("INT8", "FP8")
-
-
-@dataclass(frozen=True)
-class PartitionedFunction:
-    name: str
-    label: str
-    """What a report calls it."""
-    signature: str
-    inputs: Mapping[str, str]
-    """The argument for each of the signature's inputs, if it is a signature."""
-    analysis: Analysis
-    refusals: Mapping[str, str]
-    terms: Terms
-    placements: tuple[Placement, ...]
-    reasons: Mapping[str, str]
-    """Why each other node that computes something stays in TensorFlow."""
-    bodies: Mapping[str, tuple[PartitionedFunction, ...]]
-    """For each `While`, `If` and `Case` node, its bodies."""
-    culprits: Mapping[str, str]
-    """For each node whose functions could not be opened, the op type inside that is to blame."""
-    compiled: tuple[Region, ...] = ()
-    """These run as their original ops, under XLA."""
-
-    def walk(self) -> Iterator[PartitionedFunction]:
-        yield self
-        for bodies in self.bodies.values():
-            for body in bodies:
-                yield from body.walk()
-
-
-@dataclass(frozen=True)
-class PartitionedModel:
-    source: Source
-    layout: Layout
-    signatures: tuple[str, ...]
-    entries: tuple[PartitionedFunction, ...]
-    segments: tuple[Segment, ...]
-    """They are in float, with no profiles. Equal regions, wherever they stand, share one."""
-    ranks: Ranks
-    """The ranks that were assumed, having been seen in the data."""
-    races: tuple[Race, ...] = ()
-
-    def walk(self) -> Iterator[PartitionedFunction]:
-        return (function for entry in self.entries for function in entry.walk())
-
-    @property
-    def changes(self) -> bool:
-        return any(function.placements or function.compiled for function in self.walk())
-
-    def place_of(self, segment: str) -> tuple[PartitionedFunction, Placement]:
-        """Return where a segment stands, or its first place if it has several."""
-        return next(
-            (f, at) for f in self.functions() for at in f.placements if at.segment == segment
-        )
-
-    def signatures_of(self, segment: str) -> set[str]:
-        return {f.signature for f in self.walk() for at in f.placements if at.segment == segment}
-
-    def nodes_in(self, segments: Collection[str], op: str) -> set[str]:
-        """Return the names of the nodes of one op type that these segments replace."""
-        regions = (
-            (f, at.region) for f in self.walk() for at in f.placements if at.segment in segments
-        )
-        return {
-            n for f, region in regions for n in region.nodes if f.analysis.graph.nodes[n].op == op
-        }
-
-    def functions(self) -> list[PartitionedFunction]:
-        """Return every function that a request runs, unless it repeats an earlier one's work."""
-        seen: dict[object, PartitionedFunction] = {}
-        for entry in self.entries:
-            work = tuple(
-                (
-                    tuple(at.segment for at in function.placements),
-                    tuple(function.analysis.graph.nodes[name].op for name in function.reasons),
-                )
-                for function in entry.walk()
-            )
-            seen.setdefault(work, entry)
-        return [function for entry in seen.values() for function in entry.walk()]
 
 
 def open_inputs(source: Source, signatures: Sequence[str]) -> dict[str, list[str]]:
@@ -166,76 +84,6 @@ def partition_model(
     }
     segments = tuple(segment for segment in partitioner.segments() if segment.name in used)
     return PartitionedModel(source, layout, tuple(signatures), tuple(entries), segments, ranks)
-
-
-def written_weights(partitioned: PartitionedModel) -> list[str]:
-    """Find the heavy nodes that read a variable which is not compiled in."""
-    found = []
-    for graph in (function.analysis.graph for function in partitioned.functions()):
-        variable: set[Ref] = set()
-        for node in graph:
-            given = [ref in variable for ref in node.inputs if ref not in graph.constants]
-            if roles.is_heavy(node) and any(given):
-                found.append(node.name)
-            elif not graph.is_constant(node) and (
-                node.op == "ReadVariableOp" or (given and all(given))
-            ):
-                variable.update(node.refs)
-    return found
-
-
-def idle_patterns(partitioned: PartitionedModel, patterns: Sequence[str]) -> list[str]:
-    """Return the patterns that name no node that computes something."""
-    graphs = [function.analysis.graph for function in partitioned.walk()]
-    nodes = [graph.nodes[name] for graph in graphs for name in computing(graph)]
-    return [p for p in patterns if not any(exclusions.is_named(node, [p]) for node in nodes)]
-
-
-def without_segments(
-    partitioned: PartitionedModel, reasons: Mapping[str, str], compiled: Collection[str] = ()
-) -> PartitionedModel:
-    """Return the model with these segments' nodes left in TensorFlow, for the reasons given."""
-
-    def without(function: PartitionedFunction) -> PartitionedFunction:
-        dropped = [at for at in function.placements if at.segment in reasons]
-        why = {name: reasons[at.segment] for at in dropped for name in at.region.nodes}
-        return dataclasses.replace(
-            function,
-            placements=tuple(at for at in function.placements if at.segment not in reasons),
-            reasons={**function.reasons, **why},
-            compiled=tuple(at.region for at in dropped if at.segment in compiled),
-            bodies={node: tuple(map(without, bodies)) for node, bodies in function.bodies.items()},
-        )
-
-    return dataclasses.replace(
-        partitioned,
-        entries=tuple(map(without, partitioned.entries)),
-        segments=tuple(segment for segment in partitioned.segments if segment.name not in reasons),
-    )
-
-
-def without_signatures(
-    partitioned: PartitionedModel, reasons: Mapping[str, str]
-) -> PartitionedModel:
-    """Return the model with these signatures as the source has them, for the reasons given."""
-    entries = tuple(
-        _without_engines(entry, reasons[entry.signature]) if entry.signature in reasons else entry
-        for entry in partitioned.entries
-    )
-    placed = {at.segment for entry in entries for f in entry.walk() for at in f.placements}
-    segments = tuple(segment for segment in partitioned.segments if segment.name in placed)
-    return dataclasses.replace(partitioned, entries=entries, segments=segments)
-
-
-def _without_engines(function: PartitionedFunction, reason: str) -> PartitionedFunction:
-    regions = *(at.region for at in function.placements), *function.compiled
-    why = {name: reason for region in regions for name in region.nodes}
-    bodies = {
-        node: tuple(_without_engines(body, reason) for body in inner)
-        for node, inner in function.bodies.items()
-    }
-    reasons = {**function.reasons, **why}
-    return dataclasses.replace(function, placements=(), compiled=(), reasons=reasons, bodies=bodies)
 
 
 def _source_precision(graph: Function) -> str | None:
@@ -360,7 +208,7 @@ class _Partitioner:
             )
         steps = [(f.analysis.graph, at.region) for f in bodies[0].walk() for at in f.placements]
         if is_loop and self._is_thrifty and not loops.is_heavy(steps):
-            return (_without_engines(bodies[0], loops.LIGHT),)
+            return (without_engines(bodies[0], loops.LIGHT),)
         return tuple(bodies)
 
     def _terms(

@@ -11,7 +11,7 @@ from dataclasses import replace
 from tftrt_ext.core.conditions import Check, Conditions
 from tftrt_ext.core.profiles import Shapes
 from tftrt_ext.core.segments import Segment
-from tftrt_ext.partition.partitioner import PartitionedModel
+from tftrt_ext.partition.model import PartitionedModel
 
 _LEAST_LIMIT = 1024
 """No rule limits a size to less. A smaller limit is the model's own."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 from tftrt_ext.core.options import Options
 from tftrt_ext.core.segments import Segment
 from tftrt_ext.evaluation.recording import Recording
-from tftrt_ext.partition.partitioner import PartitionedModel
+from tftrt_ext.partition.model import PartitionedModel
 from tftrt_ext.precision import layers
 from tftrt_ext.precision.editing import nodes_of
 from tftrt_ext.profiles import data_dependent_profiles, dimension_names, strategies, text_lengths

@@ -9,7 +9,7 @@ from tftrt_ext.core.segments import Segment
 from tftrt_ext.data.batches import Request
 from tftrt_ext.evaluation.recording import Recording
 from tftrt_ext.partition import roles
-from tftrt_ext.partition.partitioner import PartitionedModel
+from tftrt_ext.partition.model import PartitionedModel
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from tftrt_ext.core.options import Options
 from tftrt_ext.core.profiles import Shapes
 from tftrt_ext.core.segments import GraphVariant, Segment
 from tftrt_ext.lowering.walk import Axis
-from tftrt_ext.partition.partitioner import PartitionedModel
+from tftrt_ext.partition.model import PartitionedModel
 
 
 def with_equal_sizes(

@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 
 from tftrt_ext.errors import InputError
-from tftrt_ext.partition.partitioner import PartitionedModel
+from tftrt_ext.partition.model import PartitionedModel
 from tftrt_ext.report.brief import brief, has_failed
 from tftrt_ext.report.data import Report, describe, describe_engine, left_out
 from tftrt_ext.report.diagram import graphviz

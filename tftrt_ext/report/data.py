@@ -14,7 +14,7 @@ from tftrt_ext.build import inspection
 from tftrt_ext.core.segments import Segment
 from tftrt_ext.evaluation.recording import Recording
 from tftrt_ext.partition.exclusions import KEPT
-from tftrt_ext.partition.partitioner import PartitionedFunction, PartitionedModel
+from tftrt_ext.partition.model import PartitionedFunction, PartitionedModel
 from tftrt_ext.partition.regions import partition
 from tftrt_ext.profiles.dim_origins import bounds
 from tftrt_ext.report import shares

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from tftrt_ext.partition.partitioner import PartitionedFunction, PartitionedModel
+from tftrt_ext.partition.model import PartitionedFunction, PartitionedModel
 
 
 def blocks(function: PartitionedFunction) -> dict[str, Any]:

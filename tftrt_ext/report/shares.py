@@ -15,7 +15,7 @@ from tftrt_ext.graph import shape_inference
 from tftrt_ext.graph.constant_folding import Folder
 from tftrt_ext.graph.function import PARTS, Function, Node
 from tftrt_ext.partition import work
-from tftrt_ext.partition.partitioner import PartitionedFunction, PartitionedModel
+from tftrt_ext.partition.model import PartitionedFunction, PartitionedModel
 from tftrt_ext.savedmodel import control_flow
 from tftrt_ext.savedmodel.tf1 import tf1_flow
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from tftrt_ext.core.options import Options
 from tftrt_ext.core.records import Origin
-from tftrt_ext.partition.partitioner import PartitionedFunction, PartitionedModel
+from tftrt_ext.partition.model import PartitionedFunction, PartitionedModel
 from tftrt_ext.savedmodel.io.source import Source
 
 # These differ between two exports of one model, and do not change what it computes.
