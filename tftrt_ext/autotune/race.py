@@ -152,7 +152,7 @@ def _race(
     errors: dict[str, float] = {}
     for name, model in staged.items():
         if segment := next((s for s in model.partitioned.segments if s.name == node), None):
-            engine = tf.function(runtime.engine_op(segment, model.key_of(node)), autograph=False)
+            engine = _traced(runtime.engine_op(segment, model.key_of(node)))
             if all(engine(*tensors)[0] for tensors in calls):
                 sides[name] = lambda *tensors, engine=engine: engine(*tensors)[1]
                 errors |= {name: error(model, [node])} if error else {}
@@ -166,7 +166,7 @@ def _race(
             notes[XLA] = note
         else:
             sides[XLA] = compiled
-    sides[TENSORFLOW] = tf.function(original, autograph=False)
+    sides[TENSORFLOW] = _traced(original)
 
     times: dict[str, float] = defaultdict(float)
     for tensors, (_, share) in zip(calls, traffic, strict=True):
@@ -175,6 +175,11 @@ def _race(
             times[name] += ms * share
     names = [name for name in (TENSORFLOW, XLA, *staged) if name in sides or name in notes]
     return Race(node, tuple(Entrant(n, times.get(n), errors.get(n), notes.get(n)) for n in names))
+
+
+def _traced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Trace it for all shapes together, as a signature is."""
+    return tf.function(function, autograph=False, reduce_retracing=True)
 
 
 def _original_ops(model: PartitionedModel, segment: str) -> Callable[..., Any]:

@@ -35,19 +35,28 @@ def repaired(
         trial = check(plan_building.with_plans([trial], options)[0])
         return trial if sum(bool(p.checked_on) for p in trial.plans) == len(profiles) else None
 
-    names = _fewest(_suspects(built, options), lambda x: bool(attempt(widened(x), lost[:1])))
-    if not names:
+    passed: list[Segment] = []
+
+    def helps(names: Sequence[str]) -> bool:
+        if trial := attempt(widened(names), lost[:1]):
+            passed[:] = [trial]
+        return trial is not None
+
+    if not (names := _fewest(_suspects(built, options), helps)):
         return result
     # The plans that passed stay as fast as they are, unless the engines' outputs have changed.
-    segment = widened(names)
-    keeps = segment.has_guard == built.has_guard
-    if (new := attempt(segment, lost if keeps else built.profiles)) is None:
-        return result
+    (first,) = passed
+    keeps = first.has_guard == built.has_guard
+    parts = [result, first] if keeps else [first]
+    if others := [p for p in (lost if keeps else built.profiles) if p != lost[0]]:
+        if (rest := attempt(first, others)) is None:
+            return result
+        parts.append(rest)
     warn(
         f"The plan of {built.name} for {lost[0]} failed its check. It passes with {len(names)} "
         f"more node(s) in FP32, such as {names[0]}."
     )
-    return _joined(built, [result, new] if keeps else [new])
+    return _joined(built, parts)
 
 
 def _suspects(segment: Segment, options: Options) -> list[str]:
