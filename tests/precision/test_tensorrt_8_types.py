@@ -82,13 +82,13 @@ def test_the_guards_types_are_left_to_the_builder(tmp_path):
     assert guard and guard.isdisjoint([*typed.float32_nodes, *typed.float16_nodes])
 
 
-def test_a_llama_is_typed_and_its_queries_and_keys_need_no_watch(tmp_path):
+def test_a_llama_is_typed_and_only_its_norms_are_watched_for_size(tmp_path):
     library.build("hub_llama", SIZE).save(source := tmp_path / "model")
     batch = library.request("hub_llama", SIZE, 2, 8)
     (segment,) = support.segments_of(support.convert(source, [batch], precision_mode="FP16"))
     for name in ("strong", "typed"):
-        watched = [node.inputs[0] for node in nodes_of(segment.variants[name].model, "Abs")]
-        assert watched and max(len(x.shape) for x in watched) == 3
+        watched = (node.inputs[0] for node in nodes_of(segment.variants[name].model, "Abs"))
+        assert {x.producer().op_type for x in watched} == {"Sqrt"}
 
 
 @pytest.mark.gpu

@@ -58,6 +58,8 @@ class Magnitudes(Bounds):
             shape = list(value.shape or [None])[node.attributes.get_int("axis", -1) :]
             sizes = [size if isinstance(size, int) else math.inf for size in shape]
             return _times(math.sqrt(math.prod(sizes)), peaks[1]) + sum(peaks[2:])
+        if node.op_type in ("Ceil", "Floor", "Round"):
+            return peaks[0] + 1
         if node.op_type == "DequantizeLinear":
             return peaks[1] * (256 if operand(node, 0).dtype == ir.DataType.INT8 else 448)
         if node.op_type in ATTENTIONS:
