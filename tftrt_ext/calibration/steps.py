@@ -62,6 +62,7 @@ def observe(calibration: Calibration) -> None:
 
 
 def _repays_engines(q: Quantization) -> bool:
+    """Say whether the data is enough work to be worth building engines that observe it."""
     return sum(_work(q).values()) * q.shapes.total() >= gpu.LEAST_MULTIPLY_ADDS
 
 

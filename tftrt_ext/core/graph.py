@@ -11,6 +11,8 @@ OTHER_NAMES = "tf_names"
 """The metadata of a lowered tensor that is also a branch's result: those names, with spaces."""
 PROVEN_PEAK = "proven_peak"
 """The metadata of attention's scores: a magnitude that no input can take them past."""
+SOFTMAX_GAP = 200
+"""A score that is this far below another gets no weight from a softmax."""
 
 
 class Ref(NamedTuple):

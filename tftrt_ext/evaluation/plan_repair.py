@@ -35,17 +35,10 @@ def repaired(
         trial = check(plan_building.with_plans([trial], options)[0])
         return trial if sum(bool(p.checked_on) for p in trial.plans) == len(profiles) else None
 
-    passed: list[Segment] = []
-
-    def helps(names: Sequence[str]) -> bool:
-        if trial := attempt(widened(names), lost[:1]):
-            passed[:] = [trial]
-        return trial is not None
-
-    if not (names := _fewest(_suspects(built, options), helps)):
+    if not (found := _fewest(_suspects(built, options), lambda x: attempt(widened(x), lost[:1]))):
         return result
+    names, first = found
     # The plans that passed stay as fast as they are, unless the engines' outputs have changed.
-    (first,) = passed
     keeps = first.has_guard == built.has_guard
     parts = [result, first] if keeps else [first]
     if others := [p for p in (lost if keeps else built.profiles) if p != lost[0]]:
@@ -73,15 +66,17 @@ def _suspects(segment: Segment, options: Options) -> list[str]:
     return list(map(name_of, nodes))
 
 
-def _fewest(names: list[str], helps: Callable[[list[str]], bool]) -> list[str]:
-    """Halve the list while one half helps. It is empty if even the whole does not."""
-    if not names or not helps(names):
-        return []
+def _fewest(
+    names: list[str], attempt: Callable[[list[str]], Segment | None]
+) -> tuple[list[str], Segment] | None:
+    """Halve the list while one half passes. Return it and its trial, unless the whole fails."""
+    if not names or not (passed := attempt(names)):
+        return None
     untried = _halves(names)
     for _ in range(_MOST_BUILDS - 1):
-        if untried and helps(half := untried.pop(0)):
-            names, untried = half, _halves(half)
-    return names
+        if untried and (trial := attempt(half := untried.pop(0))):
+            names, passed, untried = half, trial, _halves(half)
+    return names, passed
 
 
 def _halves(names: list[str]) -> list[list[str]]:

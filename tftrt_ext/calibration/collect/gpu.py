@@ -23,7 +23,7 @@ from tftrt_ext.precision.editing import copy_of
 from tftrt_ext.runtime.backends import onnx_runtime
 
 LEAST_MULTIPLY_ADDS = 5e11
-"""The CPU has observed less data than this before the GPU's engines are built."""
+"""With less work in the data, the CPU is done before the GPU's engines would be built."""
 _PART_BYTES = 2**30
 _MOST_PARTS = 8
 """Each part costs a build."""

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
+from tftrt_ext.core.graph import SOFTMAX_GAP
 from tftrt_ext.lowering.analysis import layer_bounds
 from tftrt_ext.lowering.builder.onnx_ops import ELEMENTWISE, RESHAPES
 from tftrt_ext.lowering.builder.value import FLOATS, INT32_MAX, INTEGERS, Value
@@ -23,8 +24,6 @@ _SHOWN: Place = frozenset()
 ZERO: Interval = (0, 0)
 _ANY: Interval = (-math.inf, math.inf)
 _LONGEST = 2**30
-_GAP = 200
-"""In FP32, a score that is this far below another gets no weight."""
 
 
 class MaskedIntervals:
@@ -58,7 +57,7 @@ class MaskedIntervals:
     def _loses_to_first(self, x: Value, axis: int, rest: Place) -> bool:
         """The first position is always shown, and no causal mask hides it."""
         hidden, first = (self._of(x, rest | {(axis, kind)}) for kind in (_HIDDEN, _FIRST))
-        return hidden[1] < first[0] - _GAP
+        return hidden[1] < first[0] - SOFTMAX_GAP
 
     def _places(self, x: Value, without: int | None = None) -> Iterator[Place]:
         hidden = [(axis, _HIDDEN) for axis in self.axes(x) if axis != without]
@@ -161,7 +160,7 @@ def _cast(x: Value, a: Interval) -> Interval:
 
 
 def _exp(x: Value, a: Interval) -> Interval:
-    return ZERO if a[1] < -_GAP else (0, math.inf)
+    return ZERO if a[1] < -SOFTMAX_GAP else (0, math.inf)
 
 
 def _moved(x: Value, a: Interval, *shapes: Interval) -> Interval:

@@ -33,8 +33,8 @@ struct Profile {
   bool FitsPadded(const std::vector<Binding>& bindings, const Shapes& shapes) const;
   // Whether no size is more than four times what it takes.
   bool IsNear(const Shapes& shapes) const;
-  // The same range, tuned for the next multiple of 8 that it holds in each length of a sequence.
-  // A sequence has up to three axes, and its first is the batch.
+  // The same range, with each tuned length rounded to a multiple of 8: up if the range holds that,
+  // and otherwise down. A length is any axis but the first, in an input of up to three axes.
   Profile WithRoundTuning(const std::vector<Binding>& bindings) const;
   bool operator==(const Profile& other) const { return min == other.min && max == other.max; }
 

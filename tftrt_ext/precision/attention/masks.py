@@ -19,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from tftrt_ext.core.graph import SOFTMAX_GAP
 from tftrt_ext.precision.bounds import Bounds, Interval
 from tftrt_ext.precision.editing import (
     BOOL,
@@ -41,8 +42,6 @@ from tftrt_ext.precision.passes import Mismatch
 
 _LARGE = 1e4
 _LOWEST = -6e4
-_GAP = 200
-"""A score that is this far below another gets no weight."""
 _NEGLIGIBLE = 1e-6
 _ARITHMETIC = ("Add", "Cast", "Max", "Min", "Mul", "Neg", "Sub", "Where", *REARRANGEMENTS)
 _DEPTH = 16
@@ -156,7 +155,7 @@ def outweighs(terms: ScoreTerms, peak: float, options: PassOptions) -> bool:
     """Say whether the mask hides its keys from any score up to this peak, or that FP16 can hold."""
     least = min(() if terms.mask is None else _sizes(terms.mask, options), default=math.inf)
     peak += 0 if terms.bias is None else Bounds()[terms.bias].peak
-    return least > -_LOWEST or 2 * peak + _GAP < least
+    return least > -_LOWEST or 2 * peak + SOFTMAX_GAP < least
 
 
 class Shrunk(NamedTuple):

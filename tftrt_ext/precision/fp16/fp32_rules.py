@@ -54,8 +54,7 @@ FOR_SQUARES = "it computes with squares or powers, which may outgrow 16 bits"
 FOR_A_SUM = "it computes with a sum or a reciprocal, which may outgrow 16 bits"
 FOR_A_PLAN = "a plan failed its check with it in 16 bits"
 FOR_THE_DATA = "the data reached"
-FOR_A_TINY_VALUE = "it depends on a value of"
-"""This reason and FOR_THE_DATA are completed by the value."""
+"""This reason is completed by the value."""
 
 HALF_MAX = 65504.0
 HALF_TINY = 2.0**-14
@@ -310,7 +309,7 @@ def too_small(facts: Facts) -> Pins:
         found = [value for value in (*operands(node), *node.outputs) if value in tiny]
         if not found:
             continue
-        reason = f"{FOR_A_TINY_VALUE} {peaks[found[0]]:.2g}, which is too small for FP16"
+        reason = f"it depends on a value of {peaks[found[0]]:.2g}, which is too small for FP16"
         yield node, reason
         if found[0] not in node.outputs and node.op_type not in MATMUL_LIKE:
             # An epsilon matters only where its sum is tiny too, so the sum's consumers need FP32.
