@@ -5,12 +5,11 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
-from tests.random_graphs import patterns
 from tests.random_graphs.graphs import REFUSALS
 
 FP32, FP16 = (1e-4, 1e-6), (2e-2, 1e-3)
 """The tolerance, relative to an output's largest value, and the rounding error of one step."""
-UNSTABLE, BURIED = "unstable", "that differ in a row that a mask of -1e9 buries"
+UNSTABLE = "unstable"
 
 
 class Expected:
@@ -20,12 +19,10 @@ class Expected:
         """Whether TensorFlow answers it, with no empty tensor on the way."""
         self.is_extreme = False
         """Whether a step meets NaN, or a number near FP16's limit, so that a guard may object."""
-        patterns.BURIED_ROWS.clear()
         try:
             self.outputs = self._eager(self._notice)
         except REFUSALS:
             self.outputs, self.is_ordinary = None, False
-        self._has_buried_row = bool(patterns.BURIED_ROWS)
 
     def _eager(self, watch):
         with tf.device("CPU:0"):
@@ -43,7 +40,7 @@ class Expected:
         return tensors
 
     def mismatch(self, actual, precision, original):
-        """None, UNSTABLE, BURIED or what is wrong. `actual` is the outputs or an error.
+        """None, UNSTABLE or what is wrong. `actual` is the outputs or an error.
 
         TensorFlow's optimizer changes some answers, and spares some errors. So `original`, which
         calls the source as a graph, has the last word.
@@ -60,7 +57,7 @@ class Expected:
                 outputs = None
             if (found := self._compare(actual, outputs, precision)) in (None, UNSTABLE):
                 return found
-        return BURIED if self._has_buried_row and precision is FP16 else found
+        return found
 
     def _compare(self, actual, expected, precision):
         if isinstance(actual, Exception):

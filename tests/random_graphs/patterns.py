@@ -158,19 +158,6 @@ def _spelled(s, axis=-1, top_axis=-1):
     return powers / tf.reduce_sum(powers, axis, keepdims=True)
 
 
-BURIED_ROWS = []
-"""It grows when a row is masked throughout by adding -1e9 or so, and its scores are large enough
-to leave a trace. Its weights are then an artefact of FP32's rounding. See docs/precision.md."""
-
-
-def _notice_buried_rows(scores):
-    with np.errstate(invalid="ignore"):
-        top = scores.max(-1, keepdims=True, initial=-np.inf)
-        is_buried = (np.abs(top) > 5e7) & (np.abs(top) < 1e12)
-        if (is_buried & (scores < top) & (scores > top - 2e5)).any():
-            BURIED_ROWS.append(True)
-
-
 @step("attention", FLOAT, [3])
 def attention(d, x):
     d.operand(lambda m: m.least == x.least[:2] and m.shape == x.shape[:2])
@@ -220,8 +207,6 @@ def attention(d, x):
         )
         for change in changes:
             scores = change(scores, mask)
-        if tf.executing_eagerly():
-            _notice_buried_rows(scores.numpy())
         weights = softmax(scores)
         y = tf.transpose(afterwards(weights, mask) @ v, [0, 2, 1, 3])
         y = tf.reshape(y, [tf.shape(x)[0], tf.shape(x)[1], heads * size])

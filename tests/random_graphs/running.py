@@ -281,7 +281,7 @@ class _Model:
         expected = self._expected(graph, index)
         found = expected.mismatch(actual, precision, original)
         kind = "refused by TensorFlow" if expected.outputs is None else "answered"
-        is_excused = found in (judging.UNSTABLE, judging.BURIED)
+        is_excused = found == judging.UNSTABLE
         self._results.counts[f"requests {found if is_excused else kind}"] += 1
         if found and not is_excused:
             shapes = [array.shape for array in request.values()]

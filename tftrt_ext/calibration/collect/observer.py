@@ -17,7 +17,7 @@ from tftrt_ext.calibration.collect.statistics import Channels, Histogram, Statis
 from tftrt_ext.core.profiles import Shapes
 from tftrt_ext.core.segments import Segment, feed, shapes_of
 from tftrt_ext.precision import layers
-from tftrt_ext.precision.editing import FLOAT, Editor, name_of
+from tftrt_ext.precision.editing import FLOAT, Editor, consumers, name_of
 from tftrt_ext.precision.fp16 import watched_tensors
 from tftrt_ext.precision.int8 import placement
 
@@ -47,6 +47,9 @@ class Probe:
         for name, source in watched_tensors.fractions(model).items():
             ops, x = editor.before(editor.graph[0]), editor.values[source]
             peaks[name] = ops.Sub(x, ops.Floor(x))
+        for name, source in watched_tensors.row_tops(model).items():
+            x = editor.values[source]
+            peaks[name] = editor.cast(editor.before(consumers(x)[0][0]).largest(x), FLOAT)
         for name in tensors:
             value = editor.cast(editor.values[name], FLOAT)
             editor.graph.outputs.append(editor.derive("Identity", [value], "seen"))

@@ -17,13 +17,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import NoReturn
 
 import numpy as np
 import onnx_ir as ir
 
 from tftrt_ext.core.graph import PROVEN_PEAK
 from tftrt_ext.precision import layers
-from tftrt_ext.precision.attention import masks
+from tftrt_ext.precision.attention import dead_rows, masks
 from tftrt_ext.precision.editing import (
     FLOAT16,
     REARRANGEMENTS,
@@ -40,7 +41,7 @@ from tftrt_ext.precision.editing import (
     rank_of,
     scalar,
 )
-from tftrt_ext.precision.fp16 import fp32_rules
+from tftrt_ext.precision.fp16 import fp32_rules, watched_tensors
 from tftrt_ext.precision.pass_options import PassOptions
 from tftrt_ext.precision.passes import Mismatch
 
@@ -50,6 +51,7 @@ RECOGNISED = "recognised"
 
 _LARGEST_SCORE = 3750.0
 """Above this, FP16 rounds a score by more than 1."""
+_SHARE_OF_THE_LIMIT = 0.75
 _STEPS = ("Add", "Cast", "Div", "Expand", "Mul", "Sub", "Transpose", "Where")
 _OPAQUE = ("Tanh", *RESHAPES)
 """No term can be moved past these."""
@@ -120,10 +122,7 @@ def _respell(ops: Ops, softmax: ir.Node, options: PassOptions) -> bool:
         raise Mismatch("keep_float names it")
     peak = _peak(scores.source, options) * abs(scores.scale)
     if peak > _LARGEST_SCORE:
-        reason = f"attention's scores reach {peak:.3g}, which is too much for 16 bits"
-        for node in nodes:
-            node.metadata_props[fp32_rules.PIN] = reason
-        raise Mismatch(reason)
+        _pin(nodes, f"attention's scores reach {peak:.3g}, which is too much for 16 bits")
 
     matmul, scale = _product(ops, scores, options)
     terms, second = scores.terms, None
@@ -132,6 +131,14 @@ def _respell(ops: Ops, softmax: ir.Node, options: PassOptions) -> bool:
     else:  # A hidden key may win, as it would in TensorFlow.
         terms = replace(terms, is_only_selected=False)
     mask = masks.shrink(ops, terms, x, options, ignore_dead_rows=second is not None)
+    top = watched_tensors.highest_row_top(x, options)
+    if top is not None and _trips_the_guard(mask, top, peak):
+        _pin(nodes, "the data has rows that are masked throughout, where FP32's rounding decides")
+    if mask.unabsorbed is not None:
+        # With no data, rows are likely to be dead only if the mask differs by query.
+        is_per_query = tuple(mask.unabsorbed.shape or ())[-2:-1] != (1,)
+        is_common = is_per_query if top is None else top >= mask.coarse[1]
+        matmul = _without_dead_rows(ops, matmul, mask, abs(scale), are_common=is_common)
     factor = ops.constant(scale, x.dtype)
     if mask.counts is not None:
         factor = ops.Where(ops.with_rank(mask.counts, rank), factor, 0)
@@ -144,6 +151,37 @@ def _respell(ops: Ops, softmax: ir.Node, options: PassOptions) -> bool:
         assert mask.live is not None
         _mask_rows_instead(ops, softmax, second, mask.live)
     return True
+
+
+def _pin(nodes: list[ir.Node], reason: str) -> NoReturn:
+    """Leave attention as it is written, in FP32. So is its mask, which may hold fractions."""
+    for node in nodes:
+        node.metadata_props[fp32_rules.PIN] = reason
+        if node.op_type in ("Add", "Sub"):
+            node.metadata_props[fp32_rules.EXACT] = reason
+    raise Mismatch(reason)
+
+
+def _trips_the_guard(mask: masks.Shrunk, top: float, peak: float) -> bool:
+    """Say whether requests like the data might often fall back, by its row tops and its scores."""
+    low, high = mask.coarse
+    return low <= top < high or (top >= high and peak > _SHARE_OF_THE_LIMIT * mask.limit)
+
+
+def _without_dead_rows(
+    ops: Ops, product: ir.Value, mask: masks.Shrunk, scale: float, *, are_common: bool
+) -> ir.Value:
+    """Zero the dead rows in the queries if there are several, so that attention stays fused."""
+    assert mask.unabsorbed is not None
+    rows, limit = ops.with_rank(mask.unabsorbed, rank_of(product)), mask.limit / scale
+    node = made_by(product, "MatMul")
+    is_plain = node and {*map(rank_of, operands(node))} == {rank_of(product)}
+    if node and is_plain and tuple(product.shape or ())[-2] != 1:
+        bound = dead_rows.Bound.PRODUCT if are_common else dead_rows.Bound.NORMS
+        q, k = operands(node)
+        return ops.MatMul(dead_rows.zeroed(ops, q, rows, limit, bound), k)
+    # TensorRT 8.6 can crash where a selection of scores broadcasts its flags.
+    return dead_rows.zeroed(ops, product, ops.Expand(rows, ops.Shape(product)), limit)
 
 
 def _distance(value: ir.Value, options: PassOptions, depth: int = _DEPTH) -> float:

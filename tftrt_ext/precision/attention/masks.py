@@ -5,9 +5,11 @@ A softmax does not change when a row is shifted. So each row of the mask is shif
 
 A *dead* row is masked throughout. What TensorFlow gives for it depends on the mask:
 
-    selected, or added and so large that it rounds the scores away    equal weights
-    added and smaller, such as -1e4                                   the unmasked weights
-    minus infinity                                                    NaN
+    selected                                       equal weights
+    added, and it rounds the scores away           equal weights; see `dead_rows.py`
+    added, and it rounds them coarsely             what only the original ops can give
+    added and smaller, such as -1e4                the unmasked weights
+    minus infinity                                 NaN
 """
 
 from __future__ import annotations
@@ -20,6 +22,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tftrt_ext.core.graph import SOFTMAX_GAP
+from tftrt_ext.precision.attention import causal, dead_rows
 from tftrt_ext.precision.bounds import Bounds, Interval
 from tftrt_ext.precision.editing import (
     BOOL,
@@ -41,6 +44,8 @@ from tftrt_ext.precision.pass_options import PassOptions
 from tftrt_ext.precision.passes import Mismatch
 
 _LARGE = 1e4
+_COARSE = 2.0**19
+"""From here on, an FP32 addition rounds a score to sixteenths."""
 _LOWEST = -6e4
 _NEGLIGIBLE = 1e-6
 _ARITHMETIC = ("Add", "Cast", "Max", "Min", "Mul", "Neg", "Sub", "Where", *REARRANGEMENTS)
@@ -164,6 +169,12 @@ class Shrunk(NamedTuple):
     bias: ir.Value | None = None
     live: ir.Value | None = None
     """The rows that are not dead."""
+    unabsorbed: ir.Value | None = None
+    """The rows whose scores an added mask does not round away, if `counts` leaves that open."""
+    limit: float = math.inf
+    """The magnitude up to which the other rows' scores are rounded away."""
+    coarse: tuple[float, float] = (math.inf, math.inf)
+    """The guard refuses a row whose top has a magnitude in this range. Those above are absorbed."""
 
 
 def shrink(
@@ -178,7 +189,8 @@ def shrink(
         raise Mismatch("its mask is scaled until it may not hide the scores")
     assert mask.dtype is not None
     # From here on, an addition rounds a score to a multiple of 8.
-    absorbing = 8 / float(np.finfo(mask.dtype.numpy()).eps)
+    epsilon = float(np.finfo(mask.dtype.numpy()).eps)
+    absorbing, tops = 8 / epsilon, sizes
     try:
         small, live, unabsorbed = _by_levels(
             ops,
@@ -192,7 +204,14 @@ def shrink(
         )
     except Mismatch as reason:
         exact = ops.marking(fp32_rules.EXACT, f"it computes attention's mask, and {reason}")
-        small, live, unabsorbed = _in_float32(exact, mask, absorbing)
+        # Fractions give a row any top, and the limit is known only for the mask's own size.
+        absorbing = min(
+            (size * 0.999 for size in sizes if absorbing <= size < math.inf), default=absorbing
+        )
+        small, live, unabsorbed, is_fine = _in_float32(exact, mask, absorbing)
+        tops = sizes | {_COARSE} if max(sizes) >= _COARSE else sizes
+    else:
+        is_fine = live
     small = ops.cast(small, like.dtype)
     if ignore_dead_rows:
         return Shrunk(None, small if bias is None else ops.Add(small, bias), live)
@@ -201,16 +220,31 @@ def shrink(
         small = ops.Div(
             small, ops.cast(live if len(sizes) == 1 else _finite(ops, mask), like.dtype)
         )
-    rows = unabsorbed if any(absorbing <= size < math.inf for size in sizes) else None
+    has_absorbed_rows = any(absorbing <= size < math.inf for size in sizes)
+    is_needed = has_absorbed_rows and not causal.holds_for_each_row(like, unabsorbed)
+    rows = unabsorbed if is_needed else None
+    limit, is_coarse = math.inf, False
+    if not terms.is_only_selected and not causal.holds_for_each_row(like, live):
+        # Half the spacing of floats is at least this. Beyond FP16's range, a score overflows first.
+        limit = min((top * epsilon / 4 for top in tops if top >= absorbing), default=math.inf)
+        limit = math.inf if rows is None or limit > -_LOWEST else limit / (1 if bias is None else 2)
+        is_coarse = any(_COARSE <= top < absorbing for top in tops)
+    if is_coarse:
+        small = dead_rows.only_in(
+            ops, small, is_fine if rows is None else ops.Or(is_fine, ops.Not(rows))
+        )
     if rows is not None and bias is not None:
-        bias = ops.Where(rows, bias, 0)
+        bias = dead_rows.zeroed(ops, bias, rows, limit)
+    guarded, rows = (None, rows) if limit == math.inf else (rows, None)
     counts = rows
     if terms.shown is not None and (terms.is_multiplied or min(sizes) < absorbing):
         if terms.is_only_selected and len(sizes) == 1:
             counts = live
         else:
             counts = terms.shown if rows is None else ops.And(terms.shown, rows)
-    return Shrunk(counts, small if bias is None else ops.Add(small, bias), live)
+    bias = small if bias is None else ops.Add(small, bias)
+    coarse = _COARSE if is_coarse else absorbing, absorbing
+    return Shrunk(counts, bias, live, guarded, limit, coarse)
 
 
 def _by_levels(
@@ -251,7 +285,8 @@ def _by_levels(
     return small, live, ops.And(ops.Greater(top, -absorbed), ops.Less(top, absorbed))
 
 
-def _in_float32(ops: Ops, mask: ir.Value, absorbing: float) -> tuple[ir.Value, ir.Value, ir.Value]:
+def _in_float32(ops: Ops, mask: ir.Value, absorbing: float) -> tuple[ir.Value, ...]:
+    """Return what `_by_levels` does, and the rows whose scores are rounded finely."""
     mask = ops.cast(mask, FLOAT)
     top = ops.largest(mask)
     reduction = top.producer()
@@ -259,7 +294,8 @@ def _in_float32(ops: Ops, mask: ir.Value, absorbing: float) -> tuple[ir.Value, i
     reduction.metadata_props[placement.MASK] = "1"
     below = _shifted(ops.Sub(mask, top))
     small = ops.Where(ops.Less(below, _LOWEST), -math.inf, ops.Clip(below, _LOWEST, 0))
-    return small, ops.Greater(top, -_LARGE / 2), ops.Less(ops.Abs(top), absorbing)
+    bounded = (ops.Less(ops.Abs(top), size) for size in (absorbing, _COARSE))
+    return small, ops.Greater(top, -_LARGE / 2), *bounded
 
 
 def _shifted(mask: ir.Value) -> ir.Value:

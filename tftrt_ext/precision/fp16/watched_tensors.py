@@ -12,11 +12,12 @@ from tftrt_ext.precision.editing import (
     constant,
     name_of,
     nodes_of,
+    operand,
     operands,
 )
 from tftrt_ext.precision.pass_options import PassOptions
 
-_FRACTION = "{}/fraction"
+_FRACTION, _ROW_TOP = "{}/fraction", "{}/row_top"
 
 
 def tensors(model: ir.Model) -> list[str]:
@@ -36,6 +37,17 @@ def fractions(model: ir.Model) -> dict[str, str]:
     """Return the inputs that may be masks, each by the name for its fractional part's peak."""
     inputs = model.graph.inputs if nodes_of(model, "Softmax") else ()
     return {_FRACTION.format(x.name): name_of(x) for x in inputs if x.dtype == FLOAT}
+
+
+def row_tops(model: ir.Model) -> dict[str, str]:
+    """Return what softmaxes read, each by the name for the peak of its rows' maxima."""
+    read = (operand(node, 0) for node in model.graph if node.op_type == "Softmax")
+    return {_ROW_TOP.format(x.name): name_of(x) for x in read if len(x.shape or ()) > 2}
+
+
+def highest_row_top(value: ir.Value, options: PassOptions) -> float | None:
+    """Return that peak, which is the mask's magnitude if the data had a row masked throughout."""
+    return options.peaks.get(_ROW_TOP.format(value.name))
 
 
 def was_whole(value: ir.Value, options: PassOptions) -> bool:

@@ -6,6 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from tftrt_ext.precision import passes
+from tftrt_ext.precision.attention import dead_rows
+from tftrt_ext.precision.attention.causal import causal_scale
 from tftrt_ext.precision.attention.parts import Parts, attentions, flipped, untransposed
 from tftrt_ext.precision.bounds import Bounds
 from tftrt_ext.precision.editing import (
@@ -23,7 +25,6 @@ from tftrt_ext.precision.editing import (
     rank_of,
     scalar,
 )
-from tftrt_ext.precision.fused_ops.causal import causal_scale
 from tftrt_ext.precision.int8.quantize import FORMATS, Pairs
 from tftrt_ext.precision.pass_options import PassOptions
 
@@ -140,6 +141,7 @@ def _limits(parts: Parts, mixing: ir.Node, options: PassOptions) -> list[float] 
         return None
 
     def peak(x: ir.Value) -> float:
+        x = dead_rows.before_zeroing(x)
         while x.name not in options.peaks and (node := made_by(x, *REARRANGEMENTS)):
             x = operand(node, 0)
         return options.peaks.get(name_of(x), 0.0)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tftrt_ext.core.segments import GraphVariant, Segment
+from tftrt_ext.precision.attention import dead_rows
 from tftrt_ext.precision.editing import copy_of
 from tftrt_ext.precision.guards import assumptions, output, placement, underflow
 from tftrt_ext.precision.tensorrt_8 import explicit_types
@@ -38,7 +39,8 @@ def guarded(segment: Segment) -> Segment:
         )
         for name, model in models.items()
     }
-    if not any([*watches.values(), *magnified.values(), *map(assumptions.of, models.values())]):
+    assumed = [assumptions.of(model) or dead_rows.zeroings(model) for model in models.values()]
+    if not any([*watches.values(), *magnified.values(), *assumed]):
         return segment
     for name, model in models.items():
         pinned = output.add(model, watches[name], magnified[name], shape_inputs)

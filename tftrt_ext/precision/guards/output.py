@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tftrt_ext.core.segments import GUARD
+from tftrt_ext.precision.attention import dead_rows
 from tftrt_ext.precision.editing import FLOAT, Editor, Ops, name_of, nodes_of
 from tftrt_ext.precision.fp16.fp32_rules import HALF_MAX, HALF_TINY
 from tftrt_ext.precision.guards import assumptions
@@ -54,6 +55,14 @@ def add(
         )
         least = _least(top, top.cast(is_fine, FLOAT), value.shape)
         found[model.graph].append(top.Max(least, _BROKEN_ASSUMPTION))
+
+    for zeroing in dead_rows.zeroings(model):
+        graph = zeroing.node.graph
+        assert graph is not None
+        ops = ends[graph][1]
+        is_fine = dead_rows.fine_rows(ops, zeroing)
+        least = _least(ops, ops.cast(is_fine, FLOAT), is_fine.shape)
+        found[graph].append(ops.Max(least, _BROKEN_ASSUMPTION))
 
     found[model.graph] += (_has_no_tiny_row(top, x) for x in magnified)
 

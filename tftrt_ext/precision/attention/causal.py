@@ -65,14 +65,24 @@ class _Linear(NamedTuple):
 
 def causal_scale(scores: ir.Value, factor: ir.Value, bias: ir.Value) -> float | None:
     """Return the scale of `scores * factor + bias`, if the bias only hides the future."""
+    mask, scale = _beside(scores, bias), _beside(scores, factor)
+    is_causal = mask == (0, -math.inf) and scale and scale.past == scale.future > 0
+    return scale.past if scale and is_causal else None
+
+
+def holds_for_each_row(scores: ir.Value, rows: ir.Value) -> bool:
+    """Say whether a flag is always set, as "not masked throughout" is under a causal mask."""
+    return _beside(scores, rows) == (1, 1)
+
+
+def _beside(scores: ir.Value, x: ir.Value) -> _Triangles | None:
     queries, keys = tuple(scores.shape or (None, None))[-2:]
     if queries != keys or not isinstance(getattr(keys, "value", keys), int | str):
         return None
     try:
-        mask, scale = (_triangles(_value(x, (_QUERIES, _KEYS), keys)) for x in (bias, factor))
+        return _triangles(_value(x, (_QUERIES, _KEYS), keys))
     except Mismatch:
         return None
-    return scale.past if mask == (0, -math.inf) and scale.past == scale.future > 0 else None
 
 
 def _triangles(form: _Triangles | _Linear) -> _Triangles:
