@@ -90,9 +90,10 @@ def ids(length):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_rotary_angles_become_a_sliced_table(backend, tmp_path, monkeypatch):
+@pytest.mark.parametrize("width", [8, 1024])
+def test_rotary_angles_become_a_sliced_table(width, backend, tmp_path, monkeypatch):
     use(backend, monkeypatch)
-    source = save_rotary(tmp_path, 1024)
+    source = save_rotary(tmp_path, width)
     converted = support.convert(source, [ids(8), ids(4096)], precision_mode="FP16")
     (segment,) = support.segments_of(converted)
     assert not {"Cos", "Sin"} & {node.op_type for node in segment.variants["float"].model.graph}
@@ -110,15 +111,14 @@ def test_data_past_the_tables_end_keeps_its_engine(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("width", "positions"),
+    "positions",
     [
-        (8, lambda n: tf.range(n, dtype=tf.float32)),  # The table would outweigh the model.
-        (1024, lambda n: tf.range(n, dtype=tf.float32) / tf.cast(n, tf.float32)),
-        (1024, lambda n: tf.range(n, dtype=tf.float32)[::-1]),
+        lambda n: tf.range(n, dtype=tf.float32) / tf.cast(n, tf.float32),
+        lambda n: tf.range(n, dtype=tf.float32)[::-1],
     ],
 )
-def test_other_angles_are_computed(width, positions, tmp_path):
-    source = save_rotary(tmp_path, width, positions)
+def test_other_angles_are_computed(positions, tmp_path):
+    source = save_rotary(tmp_path, 1024, positions)
     converted = support.convert(source, [ids(8), ids(64)], precision_mode="FP16")
     (segment,) = support.segments_of(converted)
     assert "Sin" in {node.op_type for node in segment.variants["float"].model.graph}

@@ -30,9 +30,8 @@ def test_a_family(name, tmp_path):
         s for s in support.segments_of(converted) if half.heavy_types(s.variants["strong"])
     )
     assert bool(segment.variants["weak"].float32_nodes) == (name in WITH_PINS)
-    # Whisper's mask comes from a branch in TensorFlow, and 8.6 may round any input. So small
-    # a Llama gets no table of angles.
-    assert ("typed" in segment.variants) == (name == "hf_t5")
+    # Whisper's mask comes from a branch in TensorFlow, and 8.6 may round any input.
+    assert ("typed" in segment.variants) == (name in ("hf_t5", "hub_llama"))
     if name == "hf_gpt2":  # 8.6's builder crashes if this selection broadcasts.
         (softmax,) = nodes_of(segment.variants["weak"].model, "Softmax")
         selected = [x.producer().op_type for x in softmax.inputs[0].producer().inputs]

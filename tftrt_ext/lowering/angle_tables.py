@@ -1,7 +1,7 @@
 """Replace the sines and cosines of positions, as rotary attention has them, by a sliced table.
 
 Their angles need FP32, while the table can have any precision. A condition bounds the length, and a
-model gets tables only if they add little to its weights.
+model gets tables only if they are small, or add little to its weights.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from tftrt_ext.lowering.lookup_tables import MOST_POSITIONS
 
 _FEWEST_POSITIONS = 1 << 12
 _SHARE_OF_WEIGHTS = 0.05
+_FEW_VALUES = 1 << 20
 _ELEMENTWISE = {**NUMPY, "Cos": np.cos, "Div": np.divide, "Sin": np.sin}
 
 
@@ -31,9 +32,10 @@ def tabulate(values: Sequence[Value]) -> bool:
     waves = (x for x in values if x.op in ("Cos", "Sin"))
     widths = {x: row.size for x in waves if (row := _row(x)) is not None}
     weights = sum(x.const.size for x in values if x.const is not None)
-    rows = min(_SHARE_OF_WEIGHTS * weights / max(sum(widths.values()), 1), MOST_POSITIONS)
-    if not widths or rows < _FEWEST_POSITIONS:
+    width = sum(widths.values())
+    if not width or _FEWEST_POSITIONS * width > max(_SHARE_OF_WEIGHTS * weights, _FEW_VALUES):
         return False
+    rows = np.clip(_SHARE_OF_WEIGHTS * weights / width, _FEWEST_POSITIONS, MOST_POSITIONS)
     count = 2 ** int(math.log2(rows))
     for x, table in [(x, _evaluated(x, x.shape[_axis(x)], count)) for x in widths]:
         axis = _axis(x)
