@@ -161,6 +161,24 @@ def test_bounds_can_prove_the_guard_needless(tmp_path):
     assert segment.precision == "FP16" and not segment.has_guard
 
 
+def test_small_tensors_share_a_watch_that_misses_none(tmp_path):
+    def gated(x):
+        return sum(tf.sigmoid(x[:, n::2] @ A[n::2] @ B / 50) for n in (0, 1))
+
+    source = saved(tmp_path, gated)
+    model = support.convert(source, [ROWS], precision_mode="FP16")
+    graph = support.segments_of(model)[0].variants["weak"].model.graph
+    assert "Concat" in {
+        node.inputs[0].producer().op_type
+        for node in graph
+        if node.op_type == "Abs" and node.inputs[0].producer()
+    }
+    for column in (0, 1) if not tf.config.list_physical_devices("GPU") else ():
+        falls_back(
+            source, model, ROWS * np.float32([8000, 1] * 8 if column else [1, 8000] * 8), "overflow"
+        )
+
+
 def test_a_deep_network_is_watched_only_at_its_ends(tmp_path):
     def network(x):
         for activation in (tf.nn.relu, tf.nn.gelu, tf.nn.silu) * 2:

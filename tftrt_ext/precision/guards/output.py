@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -34,7 +34,7 @@ def add(
     editor, pinned = Editor(model, in_place=True), []
     ends = {graph: _end_of(graph, editor) for graph in model.graphs()}
     found: dict[ir.Graph, list[ir.Value]] = collections.defaultdict(list)
-    for value, limit, is_wide in watches:
+    for value, limit, is_wide in _joined(watches, ends[model.graph][1], model.graph):
         graph = value.graph
         assert isinstance(graph, ir.Graph)
         ops = ends[graph][1]
@@ -96,6 +96,22 @@ def as_flag(model: ir.Model, name: str, *, has_rows: bool) -> None:
     flag.name, flag.shape = name, ir.Shape([first.shape[0] if has_rows and first.shape else 1])
     model.graph.outputs.append(flag)
     model.graph.remove(end)
+
+
+def _joined(watches: Sequence[Watch], ops: Ops, graph: ir.Graph) -> Iterator[Watch]:
+    """Join small tensors, such as squeeze-and-excitation gates, since each watch costs launches."""
+    groups: dict[object, list[Watch]] = collections.defaultdict(list)
+    for watch in watches:
+        batch, *others = watch.value.shape or [None]
+        is_small = others and all(size == 1 for size in others[1:]) and isinstance(others[0], int)
+        is_named = isinstance(batch, int) or (batch is not None and batch.value is not None)
+        if is_small and is_named and watch.value.graph is graph and not watch.is_wide:
+            groups[batch, len(others), watch.value.dtype, watch.limit].append(watch)
+        else:
+            yield watch
+    for first, *rest in groups.values():
+        values = (watch.value for watch in (first, *rest))
+        yield first._replace(value=ops.Concat(*values, axis=1)) if rest else first
 
 
 def _end_of(graph: ir.Graph, editor: Editor) -> tuple[ir.Node, Ops]:
