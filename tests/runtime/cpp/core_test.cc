@@ -482,6 +482,20 @@ void RoundTripsOverlapUpToTheNumberOfLanes() {
   });
 }
 
+void ALaneThatIsPreferredIsWorthAWait() {
+  using namespace std::chrono_literals;
+  Device::Scope scope(toy::Gpu());
+  const Lane::Set third(0b100);
+  std::optional<Lane> held(std::in_place, toy::Gpu(), third, 0us);
+  CHECK(held->number() == 2 && Lane(toy::Gpu(), third, 1ms).number() == 0);
+  std::thread freeing([&] {
+    std::this_thread::sleep_for(20ms);
+    held.reset();
+  });
+  CHECK(Lane(toy::Gpu(), third, 60s).number() == 2);
+  freeing.join();
+}
+
 void ManyThreadsCallDirectlyWhileModelsComeAndGo() {
   setenv("TFTRT_EXT_IDLE_SECONDS", "0", 1);
   const int64_t runs = HostRoundTrip::runs, launches = CudaGraph::launches;
@@ -555,5 +569,6 @@ int main(int argc, char** argv) {
   RUN(ABrokenCaptureIsTriedAgainLater);
   RUN(ADirectMissCountsNothing);
   RUN(RoundTripsOverlapUpToTheNumberOfLanes);
+  RUN(ALaneThatIsPreferredIsWorthAWait);
   RUN(ManyThreadsCallDirectlyWhileModelsComeAndGo);
 }

@@ -1,7 +1,6 @@
 #include "tftrt_ext/ops/cuda/lane.h"
 
 #include <array>
-#include <bitset>
 #include <condition_variable>
 #include <map>
 #include <mutex>
@@ -27,17 +26,20 @@ struct Lane::Pool {
 
   std::mutex mutex;
   std::condition_variable freed;
-  std::bitset<kCount> taken;
+  Set taken;
   // Only a lane's holder touches its part of these.
   std::array<void*, kCount> streams = {};
   std::array<std::array<std::weak_ptr<Room>, Room::kScratch + 1>, kCount> rooms;
 };
 
-Lane::Lane(Device& device) : device_(device), pool_(Pool::Of(device)) {
+Lane::Lane(Device& device, Set preferred, std::chrono::microseconds patience)
+    : device_(device), pool_(Pool::Of(device)) {
   {
     std::unique_lock lock(pool_.mutex);
-    pool_.freed.wait(lock, [&] { return !pool_.taken.all(); });
-    while (pool_.taken[number_]) ++number_;
+    const auto is_free = [&] { return (preferred & ~pool_.taken).any(); };
+    if (preferred.none() || !pool_.freed.wait_for(lock, patience, is_free)) preferred.set();
+    pool_.freed.wait(lock, is_free);
+    while (pool_.taken[number_] || !preferred[number_]) ++number_;
     pool_.taken[number_] = true;
   }
   void*& stream = pool_.streams[number_];
@@ -49,7 +51,7 @@ Lane::Lane(Device& device) : device_(device), pool_(Pool::Of(device)) {
 Lane::~Lane() {
   std::lock_guard lock(pool_.mutex);
   pool_.taken[number_] = false;
-  pool_.freed.notify_one();
+  pool_.freed.notify_all();
 }
 
 void* Lane::stream() const { return pool_.streams[number_]; }

@@ -4,6 +4,8 @@
 #ifndef TFTRT_EXT_OPS_CUDA_LANE_H_
 #define TFTRT_EXT_OPS_CUDA_LANE_H_
 
+#include <bitset>
+#include <chrono>
 #include <memory>
 
 #include "tftrt_ext/ops/cuda/device.h"
@@ -28,9 +30,11 @@ struct Room {
 class Lane {
  public:
   static constexpr size_t kCount = 8;
+  using Set = std::bitset<kCount>;
 
-  // Waits for one. The lowest is taken, so that few threads need few contexts and little memory.
-  explicit Lane(Device& device);
+  // Waits for one: for as long as `patience` allows, for one of those preferred. The lowest is
+  // taken, so that few threads need few contexts and little memory.
+  Lane(Device& device, Set preferred, std::chrono::microseconds patience);
   Lane(const Lane&) = delete;
   ~Lane();
 

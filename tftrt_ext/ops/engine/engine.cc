@@ -7,6 +7,13 @@
 namespace tftrt_ext {
 namespace {
 
+// A recording uses up a context, and making the next stalls all lanes for many requests' time. So a
+// request waits a little for a lane that has its shapes, and other lanes copy it only now and then.
+constexpr std::chrono::microseconds kPatience{1000};
+constexpr int kPauseOverContextTime = 50;
+constexpr Clock::duration kLongestPause = std::chrono::seconds(5);
+std::atomic<Clock::time_point> next_copy{Clock::time_point()};
+
 bool IsBuildInProgress() { return !std::unique_lock(DeviceWideWork(), std::try_to_lock); }
 
 }  // namespace
@@ -80,7 +87,9 @@ Reason Engine::Run(const Shapes& shapes, Request& request) {
 }
 
 bool Engine::RunOnLane(const Shapes& shapes, Request& request) {
-  Lane lane(builder_.device);
+  const Lane::Set preferred = LanesThatRecorded(shapes);
+  const bool may_copy = preferred.any() && Clock::now() >= next_copy.load() && MayCapture();
+  Lane lane(builder_.device, preferred, may_copy ? kPatience.zero() : kPatience);
   if (!lane.stream()) return false;
   auto& [recorded, open, sightings] = trips_[lane.number()];
   for (const std::unique_ptr<HostRoundTrip>& trip : recorded) {
@@ -88,21 +97,32 @@ bool Engine::RunOnLane(const Shapes& shapes, Request& request) {
   }
   std::string error;
   if (!open) {
+    const Clock::time_point start = Clock::now();
     std::unique_ptr<Context> context = NewContext(&error);
     // A new context may have work on the device's stream.
     if (!context || !builder_.device.Synchronize()) return false;
     open = std::make_unique<HostRoundTrip>(builder_.segment, std::move(context));
+    next_copy =
+        Clock::now() + std::min((Clock::now() - start) * kPauseOverContextTime, kLongestPause);
   }
   if (!open->Bind(shapes, request, lane) || !open->Run(request, lane)) return false;
-  if (MayCapture() && recorded.size() < kMaxGraphs && sightings.IsRepeated(shapes)) {
-    if (open->Record(&error)) {
-      recorded.push_back(std::move(open));
-    } else if (!error.empty()) {
-      open.reset();  // A capture that failed may have left its context in any state.
-      PauseCaptures(error);
-    }
+  if (!MayCapture() || recorded.size() == kMaxGraphs) return true;
+  if (preferred.any() ? !may_copy : !sightings.IsRepeated(shapes)) return true;
+  if (open->Record(&error)) {
+    recorded.push_back(std::move(open));
+    std::lock_guard lock(recorded_mutex_);
+    recorded_on_[shapes].set(lane.number());
+  } else if (!error.empty()) {
+    open.reset();  // A capture that failed may have left its context in any state.
+    PauseCaptures(error);
   }
   return true;
+}
+
+Lane::Set Engine::LanesThatRecorded(const Shapes& shapes) {
+  std::lock_guard lock(recorded_mutex_);
+  const auto found = recorded_on_.find(shapes);
+  return found == recorded_on_.end() ? Lane::Set() : found->second;
 }
 
 Reason Engine::RunOn(Context& context, const Shapes& shapes, Request& request) {

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <atomic>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -42,6 +43,7 @@ class Engine {
   std::unique_ptr<Context> NewContext(std::string* error) const;
   std::unique_ptr<Context> TakeContext(const Shapes& shapes, std::string* error);
   bool RunOnLane(const Shapes& shapes, Request& request);
+  Lane::Set LanesThatRecorded(const Shapes& shapes);
   Reason RunOn(Context& context, const Shapes& shapes, Request& request);
   Reason Enqueue(Context& context, bool padded, Request& request) const;
   CudaGraph* FindGraph(const Shapes& shapes) const;
@@ -72,6 +74,8 @@ class Engine {
     Sightings sightings;
   };
   std::array<Trips, Lane::kCount> trips_;
+  std::mutex recorded_mutex_;
+  std::map<Shapes, Lane::Set> recorded_on_;
   const bool suits_lanes_;
 };
 
