@@ -6,6 +6,7 @@ import tensorflow as tf
 
 import tftrt_ext
 from tests import nets, support
+from tests.savedmodel.test_tf1_models import save, tf1
 
 ROWS = nets.normal(2, 16)
 
@@ -40,3 +41,38 @@ def test_a_compiled_variable_refuses_to_change_and_others_still_do(tmp_path):
     tf.saved_model.save(model, tmp_path / "again", signatures=model.signatures)
     with pytest.raises(tftrt_ext.StateError):
         tf.saved_model.load(tmp_path / "again").kernel.assign(-kernel)
+
+
+@pytest.mark.parametrize("resource", [True, False])
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_tf1_graph_offers_no_compiled_variable(trains, resource, tmp_path):
+    def build(seed):
+        x = tf1.placeholder("float32", [None, 16], "x")
+        kernel = tf1.Variable(nets.normal(16, 16, seed=seed), name="w", use_resource=resource)
+        label = tf1.Variable("a", name="label", use_resource=resource)
+        y = tf.identity(tf.tanh(x @ kernel) * 2, "y")
+        if trains:
+            tf1.train.GradientDescentOptimizer(1).minimize(y, var_list=[kernel])
+        return {"x": x}, {"y": y, "label": tf.strings.join([label, "b"])}
+
+    sources = [save(tmp_path / f"model{seed}", lambda seed=seed: build(seed)) for seed in (0, 1)]
+    folders = [support.convert(source, [ROWS]) for source in sources]
+    expected = [support.call(source, ROWS)["y"] for source in sources]
+    models = [tf.saved_model.load(folder) for folder in folders]
+    for model, folder, answer in zip(models, folders, expected, strict=True):
+        assert [variable.name for variable in model.variables] == ["label:0"] * resource
+        with support.counting() as counts:
+            np.testing.assert_allclose(support.call(model, ROWS)["y"], answer, atol=0.01)
+        counts.assert_on_engines(nodes=1)
+        with tf.Graph().as_default(), tf1.Session() as session:
+            tf1.saved_model.load(session, ["serve"], str(folder))
+            assert [variable.name for variable in tf1.global_variables()] == ["label:0"]
+            np.testing.assert_allclose(session.run("y:0", {"x:0": ROWS}), answer, atol=0.01)
+            if not resource:  # It takes memory only if the old nodes read it.
+                is_set = tf1.is_variable_initialized(session.graph.get_tensor_by_name("w:0"))
+                assert session.run(is_set) == trains
+    if trains and resource:
+        old = models[0].prune("x:0", "y:0")(tf.constant(ROWS))
+        np.testing.assert_allclose(old, expected[0], atol=0.01)
+    again = support.convert(folders[0], [ROWS], destination=tmp_path / "again")
+    support.assert_same_on_engines(sources[0], again, [ROWS], nodes=1)

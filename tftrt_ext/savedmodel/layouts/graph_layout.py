@@ -19,7 +19,7 @@ from tftrt_ext.graph.function import ARG, Function, Names, Node, closure, identi
 from tftrt_ext.graph.function_library import Library
 from tftrt_ext.graph.tf_internals import MetaGraphDef, TensorInfo, collection_type
 from tftrt_ext.savedmodel.io.source import Source
-from tftrt_ext.savedmodel.layouts import base
+from tftrt_ext.savedmodel.layouts import base, tf1_variables
 from tftrt_ext.savedmodel.layouts.base import BundleAsset, Entry
 from tftrt_ext.savedmodel.layouts.variable_writes import Writes
 
@@ -134,7 +134,11 @@ class GraphLayout:
         bundle: BundleAsset,
     ) -> None:
         nodes = meta_graph.graph_def.node
-        unused = self._replaced(list(new))
+        compiled = self._compiled(new)
+        tf1_variables.unlist(meta_graph, compiled)
+        unused, kept = self._replaced(meta_graph, list(new))
+        read = {ref.node for name in kept for ref in self._nodes[name].inputs}
+        tf1_variables.retire(meta_graph, compiled - read, compiled & read, bundle.digest)
         for index in reversed(range(len(nodes))):
             if nodes[index].name in unused:
                 del nodes[index]
@@ -143,6 +147,15 @@ class GraphLayout:
             self._add_copy(meta_graph, key, xla.without_marks(graph, library.add), names)
         # A caller may keep only a signature, and no handle is bound to that.
         base.load_at_init(meta_graph, bundle, pinned=True)
+
+    def _compiled(self, new: Mapping[str, Function]) -> set[str]:
+        """Find the variables that signatures read, and now have only inside their engines."""
+
+        def read(graphs: Mapping[str, Function]) -> set[str]:
+            pairs = ((key, ref.node) for key, graph in graphs.items() for ref in graph.read_refs())
+            return {self._outside[key][arg].node for key, arg in pairs if arg in self._outside[key]}
+
+        return (read(self._graphs) - read({**self._graphs, **new})) & self._keys.keys()
 
     def _add_copy(self, meta_graph: MetaGraphDef, key: str, graph: Function, names: Names) -> None:
         # Outputs are named first, so that they keep their tensor names where those are free.
@@ -171,11 +184,14 @@ class GraphLayout:
             protos.write_node(output, meta_graph.graph_def.node.add())
             setattr(*field, f"{name}:0")
 
-    def _replaced(self, keys: Sequence[str]) -> set[str]:
-        """Find the nodes that only these signatures need. Frozen weights are among them."""
+    def _replaced(self, converted: MetaGraphDef, keys: Sequence[str]) -> tuple[set[str], set[str]]:
+        """Divide these signatures' nodes into those that only they need, and the others.
+
+        Frozen weights are among the first.
+        """
         graph = self._graph
         named = set(base.init_ops(graph))
-        for name, collection in graph.collection_def.items():
+        for name, collection in converted.collection_def.items():
             # The loader looks up the nodes that variables, loops and the like name.
             kind = collection_type(name)
             for item in collection.bytes_list.value:
@@ -202,7 +218,8 @@ class GraphLayout:
                 if n in self._nodes
             ]
 
-        return copied - closure(roots, sources)
+        needed = closure(roots, sources)
+        return copied - needed, copied & needed
 
 
 def _texts(item: object) -> list[str]:
