@@ -89,6 +89,7 @@ def test_a_llama_is_typed_and_only_its_norms_are_watched_for_size(tmp_path):
     for name in ("strong", "typed"):
         watched = (node.inputs[0] for node in nodes_of(segment.variants[name].model, "Abs"))
         assert {x.producer().op_type for x in watched} == {"Sqrt"}
+    assert not nodes_of(segment.variants["typed"].model, "Div")  # Its mask is a plain infinity.
 
 
 @pytest.mark.gpu
@@ -124,3 +125,26 @@ def test_tensorrt_accepts_a_transformers_types(name, tmp_path):
     (segment,) = support.segments_of(converted)
     assert [plan.float32_share < 0.2 for plan in segment.records.plan_contents] == [True, True]
     support.assert_same_on_engines(source, converted, batches, nodes=1, atol=0.02)
+
+
+@pytest.mark.parametrize("device", ["any", pytest.param("GPU", marks=pytest.mark.gpu)])
+def test_a_typed_mask_is_infinite(device, tmp_path):
+    """Scores of 50,000 and -50,000 would make a finite stand-in lose."""
+
+    def serve(x, ids):
+        scores = tf.matmul(x[..., :64], x[..., :64], transpose_b=True)
+        weights = tf.nn.softmax(tf.where(ids[:, None] > 0, scores, -1e30))
+        return {"y": rms_norm(weights @ (rms_norm(x) @ KERNELS[0]))}
+
+    specs = (
+        tf.TensorSpec([None, None, WIDTH], name="x"),
+        tf.TensorSpec([None, None], "int32", "ids"),
+    )
+    source = support.save_function(tmp_path / "model", serve, *specs)
+    batch = {"x": X[:2, :16] / 4, "ids": (X[:2, :16, 0] > 0).astype("int32")}
+    converted = support.convert(source, [batch], precision_mode="FP16", optimization_level=1)
+    assert not nodes_of(support.segments_of(converted)[0].variants["typed"].model, "Div")
+    opposed = batch | {"x": batch["x"].copy()}
+    opposed["x"][..., :64] = 0
+    opposed["x"][..., 0] = 448 * batch["ids"] - 224
+    support.assert_same_on_engines(source, converted, [batch, opposed], nodes=1, atol=0.03)

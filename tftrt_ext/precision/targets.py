@@ -103,7 +103,7 @@ TARGETS = (
     ),
     Target(
         "typed",
-        [explicit_types.add_casts],
+        [explicit_types.add_casts, non_finite.restore_halves],
         suits=explicit_types.are_needed,
         finish=explicit_types.variant,
         follows="weak",

@@ -11,7 +11,19 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from tftrt_ext.precision.editing import BOOL, FLOAT, Editor, Ops, constant, rank_of
+from tftrt_ext.precision.editing import (
+    BOOL,
+    FLOAT,
+    FLOAT16,
+    Editor,
+    Ops,
+    constant,
+    consumers,
+    made_by,
+    operand,
+    rank_of,
+    scalar,
+)
 from tftrt_ext.precision.pass_options import PassOptions
 
 HIDDEN = "not_finite"
@@ -27,6 +39,21 @@ def hide(model: ir.Model, options: PassOptions) -> bool:
     for value, array in found:
         value.replace_all_uses_with(ops.Div(np.asarray(np.nan_to_num(np.sign(array))), zero))
     return True
+
+
+def restore_halves(model: ir.Model, options: PassOptions) -> bool:
+    """State an infinity that has become a half, since a kernel divides anew for each element."""
+    hidden = [node for node in model.graph if HIDDEN in node.metadata_props]
+    editor, was_changed = Editor(model, in_place=True), False
+    for node in (n for n in hidden if n.op_type == "Div" and n.outputs[0].dtype == FLOAT16):
+        cast = made_by(operand(node, 0), "Cast")
+        sign = scalar(operand(cast or node, 0))
+        is_widened = any(reader.op_type == "Cast" for reader, _ in consumers(node.outputs[0]))
+        if abs(sign) == 1 and not is_widened and not rank_of(node.outputs[0]):
+            infinity = editor.before(node).constant(sign * np.inf, FLOAT16)
+            node.outputs[0].replace_all_uses_with(infinity)
+            was_changed = True
+    return was_changed
 
 
 def _zero(ops: Ops, x: ir.Value) -> ir.Value:
