@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
+from tests.random_graphs import patterns
 from tests.random_graphs.graphs import REFUSALS
 
 FP32, FP16 = (1e-4, 1e-6), (2e-2, 1e-3)
@@ -18,11 +19,13 @@ class Expected:
         self.is_ordinary = all(map(np.size, request.values()))
         """Whether TensorFlow answers it, with no empty tensor on the way."""
         self.is_extreme = False
-        """Whether a step meets NaN, or a number near FP16's limit, so that a guard may object."""
+        """Whether a guard may object: to NaN, a number near FP16's limit or a dead row."""
+        patterns.DEAD_ROWS.clear()
         try:
             self.outputs = self._eager(self._notice)
         except REFUSALS:
             self.outputs, self.is_ordinary = None, False
+        self.is_extreme |= bool(patterns.DEAD_ROWS)
 
     def _eager(self, watch):
         with tf.device("CPU:0"):

@@ -158,6 +158,16 @@ def _spelled(s, axis=-1, top_axis=-1):
     return powers / tf.reduce_sum(powers, axis, keepdims=True)
 
 
+DEAD_ROWS = []
+"""It grows when adding -1e9 or so hides a row throughout, whose scores the guard must bound."""
+
+
+def _notice_dead_rows(scores):
+    top = np.abs(scores.max(-1, initial=-np.inf))
+    if ((top > 5e5) & (top < 1e12)).any():
+        DEAD_ROWS.append(True)
+
+
 @step("attention", FLOAT, [3])
 def attention(d, x):
     d.operand(lambda m: m.least == x.least[:2] and m.shape == x.shape[:2])
@@ -207,6 +217,8 @@ def attention(d, x):
         )
         for change in changes:
             scores = change(scores, mask)
+        if tf.executing_eagerly():
+            _notice_dead_rows(scores.numpy())
         weights = softmax(scores)
         y = tf.transpose(afterwards(weights, mask) @ v, [0, 2, 1, 3])
         y = tf.reshape(y, [tf.shape(x)[0], tf.shape(x)[1], heads * size])
