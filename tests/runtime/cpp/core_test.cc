@@ -482,6 +482,26 @@ void RoundTripsOverlapUpToTheNumberOfLanes() {
   });
 }
 
+void MuchScratchMemoryIsHeldOnlyByTheRoomyLanes() {
+  const Direct model(kUnplanned, toy::Gpu());
+  toy::scratch_bytes = 257 << 20;
+  const int64_t runs = HostRoundTrip::runs;
+  CHECK(model.Answers(1));
+  toy::hold_runs = true;
+  InParallel(6, [&](int i) {
+    if (i > 0) {
+      CHECK(model.Answers(1 + i));
+      return;
+    }
+    Await([] { return toy::waiting == Lane::kRoomyCount; });
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    CHECK(toy::waiting == Lane::kRoomyCount);
+    toy::hold_runs = false;
+  });
+  CHECK(HostRoundTrip::runs == runs + 6);
+  toy::scratch_bytes = 0;
+}
+
 void ALaneThatIsPreferredIsWorthAWait() {
   using namespace std::chrono_literals;
   Device::Scope scope(toy::Gpu());
@@ -569,6 +589,7 @@ int main(int argc, char** argv) {
   RUN(ABrokenCaptureIsTriedAgainLater);
   RUN(ADirectMissCountsNothing);
   RUN(RoundTripsOverlapUpToTheNumberOfLanes);
+  RUN(MuchScratchMemoryIsHeldOnlyByTheRoomyLanes);
   RUN(ALaneThatIsPreferredIsWorthAWait);
   RUN(ManyThreadsCallDirectlyWhileModelsComeAndGo);
 }

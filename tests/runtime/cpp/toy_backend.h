@@ -27,6 +27,7 @@
 namespace toy {
 
 inline std::atomic<int> builds{0}, engines{0}, waiting{0};
+inline std::atomic<int64_t> scratch_bytes{0};
 inline std::atomic<bool> hold_builds{false}, hold_runs{false};
 inline std::atomic<bool> refuse_all{false}, refuse_ranges{false}, exhaust_memory{false};
 
@@ -89,7 +90,7 @@ inline int32_t Reshape(void* handle, const TftrtTensor* inputs, TftrtTensor* out
   Context& context = *static_cast<Context*>(handle);
   outputs[0].dims[0] = context.size = inputs[0].dims[0];
   CHECK(context.low <= context.size && context.size <= context.high);
-  *scratch_size = 0;
+  *scratch_size = scratch_bytes;
   return true;
 }
 

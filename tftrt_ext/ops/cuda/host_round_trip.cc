@@ -12,6 +12,7 @@ namespace {
 
 constexpr size_t kMaxSideBytes = 32 << 20;
 constexpr int64_t kMaxLaneScratchBytes = 256 << 20;
+constexpr int64_t kMaxRoomyScratchBytes = 1 << 30;
 constexpr size_t kLeastBytesPerThread = 2 << 20;
 constexpr size_t kMaxCopyThreads = 4;
 
@@ -45,11 +46,17 @@ HostRoundTrip::~HostRoundTrip() {
   if (executable_) Cuda::Get()->GraphExecDestroy(executable_);
 }
 
-bool HostRoundTrip::Suits(const Segment& segment, const Request& request) {
+size_t HostRoundTrip::InputBytes(const Segment& segment, const Request& request) {
   size_t size = 0;
   for (size_t i = 0; i < segment.inputs.size(); ++i) size += ByteSize(request.inputs[i]);
-  return size <= kMaxSideBytes;
+  return size;
 }
+
+bool HostRoundTrip::Suits(const Segment& segment, const Request& request) {
+  return InputBytes(segment, request) <= kMaxSideBytes;
+}
+
+bool HostRoundTrip::NeedsRoomyLane() const { return context_->scratch_size > kMaxLaneScratchBytes; }
 
 bool HostRoundTrip::Side::Place(std::vector<TftrtTensor>& tensors, Room::Kind kind, Lane& lane) {
   used = 0;
@@ -77,7 +84,8 @@ bool HostRoundTrip::Bind(const Shapes& shapes, const Request& request, Lane& lan
   }
   std::string ignored;
   return in_.Place(context.inputs, Room::kInputs, lane) && context.Reshape(shapes, &ignored) &&
-         context.scratch_size <= kMaxLaneScratchBytes &&
+         context.scratch_size <=
+             (lane.number() < Lane::kRoomyCount ? kMaxRoomyScratchBytes : kMaxLaneScratchBytes) &&
          out_.Place(context.outputs, Room::kOutputs, lane) &&
          (scratch_ = lane.GetRoom(Room::kScratch, context.scratch_size));
 }

@@ -32,12 +32,14 @@ struct Lane::Pool {
   std::array<std::array<std::weak_ptr<Room>, Room::kScratch + 1>, kCount> rooms;
 };
 
-Lane::Lane(Device& device, Set preferred, std::chrono::microseconds patience)
+Lane::Lane(Device& device, Set preferred, std::chrono::microseconds patience, bool roomy)
     : device_(device), pool_(Pool::Of(device)) {
   {
     std::unique_lock lock(pool_.mutex);
+    const Set allowed = Set().set() >> (roomy ? kCount - kRoomyCount : 0);
+    preferred &= allowed;
     const auto is_free = [&] { return (preferred & ~pool_.taken).any(); };
-    if (preferred.none() || !pool_.freed.wait_for(lock, patience, is_free)) preferred.set();
+    if (preferred.none() || !pool_.freed.wait_for(lock, patience, is_free)) preferred = allowed;
     pool_.freed.wait(lock, is_free);
     while (pool_.taken[number_] || !preferred[number_]) ++number_;
     pool_.taken[number_] = true;

@@ -89,7 +89,9 @@ Reason Engine::Run(const Shapes& shapes, Request& request) {
 bool Engine::RunOnLane(const Shapes& shapes, Request& request) {
   const Lane::Set preferred = LanesThatRecorded(shapes);
   const bool may_copy = preferred.any() && Clock::now() >= next_copy.load() && MayCapture();
-  Lane lane(builder_.device, preferred, may_copy ? kPatience.zero() : kPatience);
+  const size_t size = HostRoundTrip::InputBytes(builder_.segment, request);
+  Lane lane(builder_.device, preferred, may_copy ? kPatience.zero() : kPatience,
+            size >= roomy_from_);
   if (!lane.stream()) return false;
   auto& [recorded, open, sightings] = trips_[lane.number()];
   for (const std::unique_ptr<HostRoundTrip>& trip : recorded) {
@@ -105,7 +107,9 @@ bool Engine::RunOnLane(const Shapes& shapes, Request& request) {
     next_copy =
         Clock::now() + std::min((Clock::now() - start) * kPauseOverContextTime, kLongestPause);
   }
-  if (!open->Bind(shapes, request, lane) || !open->Run(request, lane)) return false;
+  const bool is_bound = open->Bind(shapes, request, lane);
+  if (open->NeedsRoomyLane()) roomy_from_ = std::min<size_t>(roomy_from_, size);
+  if (!is_bound || !open->Run(request, lane)) return false;
   if (!MayCapture() || recorded.size() == kMaxGraphs) return true;
   if (preferred.any() ? !may_copy : !sightings.IsRepeated(shapes)) return true;
   if (open->Record(&error)) {
