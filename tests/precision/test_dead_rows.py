@@ -99,3 +99,27 @@ def test_data_that_would_fall_back_gets_attention_in_fp32(weigh, data, tmp_path)
     with support.counting() as counts:
         support.call(model, data)
     counts.assert_on_engines(nodes=1)
+
+
+@pytest.mark.parametrize("precision", ["FP16", "BF16", "INT8"])
+@pytest.mark.parametrize("data", [WITH_DEAD_ROWS, WITHOUT], ids=["seen", "unseen"])
+def test_a_later_tensorrt_builds_the_bound_beside_its_attention(data, precision, tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+    source = save(tmp_path, SPELLINGS[ADDED[0]], groups=2)
+    model = support.convert(source, [data], precision_mode=precision, backend="tensorrt-rtx")
+    (segment,) = support.segments_of(model)
+    assert dead_rows.zeroings(segment.variants["attention"].model)
+    assert [plan.fuses_attention for plan in segment.records.plan_contents] == [True]
+
+
+def test_the_padded_queries_of_tf_keras_stay_on_the_engine(tmp_path):
+    keras = pytest.importorskip("tf_keras")
+    keras.utils.set_random_seed(0)
+    ids = keras.Input([None], dtype="int32", name="ids")
+    x = keras.layers.LayerNormalization()(keras.layers.Embedding(9, 64, mask_zero=True)(ids))
+    keras.Model(ids, keras.layers.MultiHeadAttention(2, 256)(x, x)).save(source := tmp_path / "m")
+    data, request = (np.int32(MASK * np.arange(n, n + 12) % 9) for n in (1, 4))
+    model = support.convert(source, [data], precision_mode="FP16")
+    (segment,) = support.segments_of(model)
+    assert not segment.variants["weak"].float32_nodes
+    support.assert_same_on_engines(source, model, [request], atol=0.02)
