@@ -129,3 +129,16 @@ def test_a_texts_positions_are_counted_with_no_loop(backend, tmp_path, monkeypat
     converted = support.convert(source, batches[:2])
     assert "CumSum" not in weak_ops(converted)
     support.assert_same_on_engines(source, converted, batches, nodes=1, atol=1e-4)
+
+
+@pytest.mark.parametrize("device", ["any", pytest.param("GPU", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("leading", [(), (1,)])
+def test_matrices_that_the_batch_shares_get_one_product(leading, device, tmp_path):
+    matrices = nets.normal(*leading, 4, 16, 24) / 4
+    spec = tf.TensorSpec([None, 4, None, 16])
+    source = support.save_function(tmp_path / "model", lambda x: {"y": tf.tanh(x @ matrices)}, spec)
+    data = [nets.normal(1, 4, 2, 16), nets.normal(6, 4, 16, 16)]
+    converted = support.convert(source, data, precision_mode="FP16")
+    graph = support.segments_of(converted)[0].variants["weak"].model.graph
+    assert [len(node.inputs[0].shape) for node in graph if node.op_type == "MatMul"] == [3]
+    support.assert_same_on_engines(source, converted, [nets.normal(3, 4, 7, 16)], atol=0.01)

@@ -93,6 +93,7 @@ TARGETS = (
             fast_kernels.approximate_gelus,
             fast_kernels.raise_cubes,
             fast_kernels.count_without_a_loop,
+            fast_kernels.merge_rows_of_heads,
             workarounds.spell_out_log_softmax,
             workarounds.keep_foreign_residuals_apart,
             workarounds.reduce_integers_exactly,

@@ -30,6 +30,7 @@ from tftrt_ext.precision.pass_options import PassOptions
 _CUBIC, _SLOPE = 0.044715, math.sqrt(2 / math.pi)
 _LARGE_LAYER = 2**19
 """After fewer multiply-adds, a GELU's own kernel costs too little to be worth an approximation."""
+_HEADS_FIRST = [1, 0, 2, 3]
 _SELECTIONS = COMPARISONS | REARRANGEMENTS | {"ReduceMax", "ReduceMin"}
 
 
@@ -115,6 +116,36 @@ def count_without_a_loop(model: ir.Model, options: PassOptions) -> bool:
             ops.redefine("ReduceSum", terms, ops.constant([2], ir.DataType.INT64))
             node.attributes.add(ir.AttrInt64("keepdims", 0))
     return was_changed
+
+
+def merge_rows_of_heads(model: ir.Model, options: PassOptions) -> bool:
+    """Make one MatMul for each head where the batch shares the heads' matrices, as in DeBERTa.
+
+    8.6 would launch a kernel for each example.
+    """
+    found = list(filter(_shares_matrices_by_head, nodes_of(model, "MatMul")))
+    editor = Editor(model, in_place=True)
+    for node in found:
+        ops, (x, matrices) = editor.before(node), operands(node)
+        heads, inner, width = tuple(matrices.shape or ())[-3:]
+        by_head = ops.Transpose(x, perm=_HEADS_FIRST)
+        rows = ops.Reshape(by_head, np.array([heads, -1, inner]))
+        product = ops.MatMul(rows, ops.Reshape(matrices, np.array([heads, inner, width])))
+        leading = ops.Slice(ops.Shape(by_head), np.array([0]), np.array([3]))
+        restored = ops.Reshape(product, ops.Concat(leading, np.array([width]), axis=0))
+        restored.shape = ir.Shape([*by_head.shape[:3], width])
+        ops.redefine("Transpose", restored)
+        node.attributes.add(ir.AttrInt64s("perm", _HEADS_FIRST))
+    return bool(found)
+
+
+def _shares_matrices_by_head(node: ir.Node) -> bool:
+    x, matrices = (tuple(value.shape or ()) for value in operands(node))
+    if len(x) != 4 or len(matrices) < 3 or matrices[:-3] not in ((), (1,)):
+        return False
+    is_fixed = all(isinstance(size, int) for size in matrices) and x[1] == matrices[-3] != 1
+    is_quantized = any(made_by(value, "DequantizeLinear") for value in operands(node))
+    return is_fixed and x[0] != 1 and not is_quantized and not fp32_rules.any_pinned(node)
 
 
 class _Cube(rewriter.RewriteRuleClassBase):
