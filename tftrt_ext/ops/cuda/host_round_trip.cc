@@ -56,7 +56,10 @@ bool HostRoundTrip::Suits(const Segment& segment, const Request& request) {
   return InputBytes(segment, request) <= kMaxSideBytes;
 }
 
-bool HostRoundTrip::NeedsRoomyLane() const { return context_->scratch_size > kMaxLaneScratchBytes; }
+bool HostRoundTrip::NeedsRoomyLane() const {
+  return context_->scratch_size > kMaxLaneScratchBytes &&
+         context_->scratch_size <= kMaxRoomyScratchBytes;
+}
 
 bool HostRoundTrip::Side::Place(std::vector<TftrtTensor>& tensors, Room::Kind kind, Lane& lane) {
   used = 0;

@@ -27,6 +27,7 @@ struct Lane::Pool {
   std::mutex mutex;
   std::condition_variable freed;
   Set taken;
+  int roomy_waiting = 0;
   // Only a lane's holder touches its part of these.
   std::array<void*, kCount> streams = {};
   std::array<std::array<std::weak_ptr<Room>, Room::kScratch + 1>, kCount> rooms;
@@ -36,12 +37,20 @@ Lane::Lane(Device& device, Set preferred, std::chrono::microseconds patience, bo
     : device_(device), pool_(Pool::Of(device)) {
   {
     std::unique_lock lock(pool_.mutex);
-    const Set allowed = Set().set() >> (roomy ? kCount - kRoomyCount : 0);
-    preferred &= allowed;
-    const auto is_free = [&] { return (preferred & ~pool_.taken).any(); };
-    if (preferred.none() || !pool_.freed.wait_for(lock, patience, is_free)) preferred = allowed;
+    const Set spacious = Set().set() >> (kCount - kRoomyCount);
+    // Other requests would otherwise take those lanes each time that they are freed.
+    const auto allowed = [&] {
+      return roomy ? spacious : pool_.roomy_waiting ? ~spacious : ~Set();
+    };
+    const auto free = [&] { return preferred & allowed() & ~pool_.taken; };
+    const auto is_free = [&] { return free().any(); };
+    pool_.roomy_waiting += roomy;
+    if ((preferred & allowed()).none() || !pool_.freed.wait_for(lock, patience, is_free)) {
+      preferred.set();
+    }
     pool_.freed.wait(lock, is_free);
-    while (pool_.taken[number_] || !preferred[number_]) ++number_;
+    while (!free()[number_]) ++number_;
+    if (roomy && --pool_.roomy_waiting == 0) pool_.freed.notify_all();
     pool_.taken[number_] = true;
   }
   void*& stream = pool_.streams[number_];

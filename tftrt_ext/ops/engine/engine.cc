@@ -12,7 +12,14 @@ namespace {
 constexpr std::chrono::microseconds kPatience{1000};
 constexpr int kPauseOverContextTime = 50;
 constexpr Clock::duration kLongestPause = std::chrono::seconds(5);
+std::atomic<Clock::duration> copy_pause{Clock::duration()};
 std::atomic<Clock::time_point> next_copy{Clock::time_point()};
+
+bool ClaimCopy() {
+  const Clock::time_point now = Clock::now();
+  Clock::time_point due = next_copy;
+  return now >= due && next_copy.compare_exchange_strong(due, now + copy_pause.load());
+}
 
 bool IsBuildInProgress() { return !std::unique_lock(DeviceWideWork(), std::try_to_lock); }
 
@@ -104,14 +111,14 @@ bool Engine::RunOnLane(const Shapes& shapes, Request& request) {
     // A new context may have work on the device's stream.
     if (!context || !builder_.device.Synchronize()) return false;
     open = std::make_unique<HostRoundTrip>(builder_.segment, std::move(context));
-    next_copy =
-        Clock::now() + std::min((Clock::now() - start) * kPauseOverContextTime, kLongestPause);
+    copy_pause = std::min((Clock::now() - start) * kPauseOverContextTime, kLongestPause);
+    next_copy = Clock::now() + copy_pause.load();
   }
   const bool is_bound = open->Bind(shapes, request, lane);
   if (open->NeedsRoomyLane()) roomy_from_ = std::min<size_t>(roomy_from_, size);
   if (!is_bound || !open->Run(request, lane)) return false;
   if (!MayCapture() || recorded.size() == kMaxGraphs) return true;
-  if (preferred.any() ? !may_copy : !sightings.IsRepeated(shapes)) return true;
+  if (preferred.any() ? !ClaimCopy() : !sightings.IsRepeated(shapes)) return true;
   if (open->Record(&error)) {
     recorded.push_back(std::move(open));
     std::lock_guard lock(recorded_mutex_);
