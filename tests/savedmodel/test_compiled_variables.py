@@ -76,3 +76,17 @@ def test_a_tf1_graph_offers_no_compiled_variable(trains, resource, tmp_path):
         np.testing.assert_allclose(old, expected[0], atol=0.01)
     again = support.convert(folders[0], [ROWS], destination=tmp_path / "again")
     support.assert_same_on_engines(sources[0], again, [ROWS], nodes=1)
+
+
+def test_a_tf1_tensor_outside_the_signature_keeps_its_variable(tmp_path):
+    def build():
+        x = tf1.placeholder("float32", [None, 16], "x")
+        kernel = tf1.Variable(nets.normal(16, 16), use_resource=True)
+        tf.matmul(x, kernel, name="embedding")
+        return {"x": x}, {"y": tf.tanh(x @ kernel) * 2}
+
+    folder = support.convert(save(tmp_path / "model", build), [ROWS])
+    with tf.Graph().as_default(), tf1.Session() as session:
+        tf1.saved_model.load(session, ["serve"], str(folder))
+        actual = session.run("embedding:0", {"x:0": ROWS})
+    np.testing.assert_allclose(actual, ROWS @ nets.normal(16, 16), atol=0.01)

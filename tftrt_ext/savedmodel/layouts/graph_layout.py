@@ -136,12 +136,11 @@ class GraphLayout:
         nodes = meta_graph.graph_def.node
         compiled = self._compiled(new)
         tf1_variables.unlist(meta_graph, compiled)
-        unused, kept = self._replaced(meta_graph, list(new))
-        read = {ref.node for name in kept for ref in self._nodes[name].inputs}
-        tf1_variables.retire(meta_graph, compiled - read, compiled & read, bundle.digest)
+        unused = self._replaced(meta_graph, list(new))
         for index in reversed(range(len(nodes))):
             if nodes[index].name in unused:
                 del nodes[index]
+        tf1_variables.retire(meta_graph, compiled, bundle.digest)
         names = Names(node.name for node in nodes)
         for key, graph in new.items():
             self._add_copy(meta_graph, key, xla.without_marks(graph, library.add), names)
@@ -184,11 +183,8 @@ class GraphLayout:
             protos.write_node(output, meta_graph.graph_def.node.add())
             setattr(*field, f"{name}:0")
 
-    def _replaced(self, converted: MetaGraphDef, keys: Sequence[str]) -> tuple[set[str], set[str]]:
-        """Divide these signatures' nodes into those that only they need, and the others.
-
-        Frozen weights are among the first.
-        """
+    def _replaced(self, converted: MetaGraphDef, keys: Sequence[str]) -> set[str]:
+        """Find the nodes that only these signatures need. Frozen weights are among them."""
         graph = self._graph
         named = set(base.init_ops(graph))
         for name, collection in converted.collection_def.items():
@@ -218,8 +214,7 @@ class GraphLayout:
                 if n in self._nodes
             ]
 
-        needed = closure(roots, sources)
-        return copied - needed, copied & needed
+        return copied - closure(roots, sources)
 
 
 def _texts(item: object) -> list[str]:
