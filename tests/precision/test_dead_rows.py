@@ -5,10 +5,10 @@ import onnx_ir as ir
 import pytest
 import tensorflow as tf
 
-from tests import support
+from tests import nets, support
 from tests.precision import half
 from tests.precision.test_guards import falls_back
-from tests.precision.test_spellings import MASK, SPELLINGS, UNFUSED, X, floats, save
+from tests.precision.test_spellings import BIAS, MASK, SPELLINGS, UNFUSED, X, causal, floats, save
 from tftrt_ext.core.segments import feed
 from tftrt_ext.precision.attention import dead_rows
 
@@ -89,7 +89,13 @@ def test_a_mask_that_rounds_scores_coarsely_leaves_dead_rows_to_the_original_ops
 
 
 @pytest.mark.parametrize(
-    ("weigh", "data"), [(by_ten_million, WITH_DEAD_ROWS), (SPELLINGS[ADDED[0]], scaled([2]))]
+    ("weigh", "data"),
+    [
+        (by_ten_million, WITH_DEAD_ROWS),
+        (SPELLINGS[ADDED[0]], scaled([2])),
+        (SPELLINGS["spelled out"], scaled([2])),
+        (lambda s, m: SPELLINGS[ADDED[0]](s + BIAS * 30, m), WITH_DEAD_ROWS),
+    ],
 )
 def test_data_that_would_fall_back_gets_attention_in_fp32(weigh, data, tmp_path):
     model = support.convert(save(tmp_path, weigh), [data], precision_mode="FP16")
@@ -123,3 +129,45 @@ def test_the_padded_queries_of_tf_keras_stay_on_the_engine(tmp_path):
     (segment,) = support.segments_of(model)
     assert not segment.variants["weak"].float32_nodes
     support.assert_same_on_engines(source, model, [request], atol=0.02)
+
+
+def save_two_attentions(folder, queries):
+    """Both have the same queries and mask, and each takes its keys from one half of x."""
+    weights = [nets.weight(32, 16, seed=seed) for seed in range(3)]
+
+    def serve(m, x):
+        q, bias = queries(x), (floats(m[:, None]) - 1) * 1e9
+        keys = (part @ w for part, w in zip(tf.split(x, 2, -1), weights, strict=False))
+        mixed = (
+            tf.nn.softmax(tf.matmul(q, k, transpose_b=True) / 4 + bias) @ (x[..., :32] @ weights[2])
+            for k in keys
+        )
+        return {"y": sum(mixed)}
+
+    specs = tf.TensorSpec([None, None], "int32", "m"), tf.TensorSpec([None, None, 64], name="x")
+    return support.save_function(folder / "model", serve, *specs, weights=weights)
+
+
+@pytest.mark.parametrize("columns", [slice(32), slice(32, None)], ids=["first", "second"])
+@pytest.mark.parametrize("learned", [False, True])
+def test_queries_are_bounded_against_all_their_keys(learned, columns, tmp_path):
+    source = save_two_attentions(
+        tmp_path, lambda x: nets.normal(1, 5, 16) if learned else tf.tanh(x[..., :16] * 9)
+    )
+    model = support.convert(source, [WITH_DEAD_ROWS], precision_mode="FP16")
+    support.assert_same_on_engines(source, model, [WITH_DEAD_ROWS], atol=0.02, rtol=0)
+    large = {"m": MASK, "x": X / 2}
+    large["x"][2, :, columns] *= 200
+    falls_back(source, model, large, "unsuited_values", atol=0.01)
+    (segment,) = support.segments_of(model)
+    for variant in {"strong", "attention"} & segment.variants.keys():
+        assert [guard_of(segment, variant, x) for x in (WITH_DEAD_ROWS, large)] == [1, 0.5]
+
+
+def test_a_row_that_only_a_small_mask_hides_stays_on_the_engine(tmp_path):
+    def weigh(s, m):
+        return tf.nn.softmax(s / 4 + (1 - floats(causal(s))) * -1e6 + (1 - floats(m)) * -1e4)
+
+    source = save(tmp_path, weigh)
+    model = support.convert(source, [WITH_DEAD_ROWS], precision_mode="FP16")
+    support.assert_same_on_engines(source, model, [WITH_DEAD_ROWS], atol=0.02, rtol=0)

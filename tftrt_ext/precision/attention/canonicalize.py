@@ -25,6 +25,7 @@ import onnx_ir as ir
 from tftrt_ext.core.graph import PROVEN_PEAK
 from tftrt_ext.precision import layers
 from tftrt_ext.precision.attention import dead_rows, masks
+from tftrt_ext.precision.bounds import Bounds
 from tftrt_ext.precision.editing import (
     FLOAT16,
     REARRANGEMENTS,
@@ -132,7 +133,9 @@ def _respell(ops: Ops, softmax: ir.Node, options: PassOptions) -> bool:
         terms = replace(terms, is_only_selected=False)
     mask = masks.shrink(ops, terms, x, options, ignore_dead_rows=second is not None)
     top = watched_tensors.highest_row_top(x, options)
-    if top is not None and _trips_the_guard(mask, top, peak):
+    of_bias = 0.0 if terms.bias is None else Bounds()[terms.bias].peak
+    reach = peak if of_bias == math.inf else max(peak, of_bias)
+    if top is not None and _trips_the_guard(mask, top, reach):
         _pin(nodes, "the data has rows that are masked throughout, where FP32's rounding decides")
     if mask.unabsorbed is not None:
         # With no data, rows are likely to be dead only if the mask differs by query.

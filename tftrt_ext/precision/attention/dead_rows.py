@@ -8,6 +8,7 @@ and the guard trips if what it drops may pass the limit.
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from typing import NamedTuple
 
@@ -51,9 +52,13 @@ def zeroed(
     ops: Ops, x: ir.Value, rows: ir.Value, limit: float, bound: Bound = Bound.VALUES
 ) -> ir.Value:
     """Keep x in the rows given. In the others, the scores that it adds must be below the limit."""
-    if limit == math.inf:
-        return ops.Where(rows, x, 0)
-    return ops.marking(_KEY, f"{bound.value} {limit}").Where(rows, x, 0)
+    result = ops.Where(rows, x, 0)
+    metadata = result.producer().metadata_props
+    if _KEY in metadata:  # Another attention has the same queries and mask.
+        limit = min(limit, float(metadata[_KEY].split()[1]))
+    if limit < math.inf:
+        metadata[_KEY] = f"{bound.value} {limit}"
+    return result
 
 
 def only_in(ops: Ops, x: ir.Value, rows: ir.Value) -> ir.Value:
@@ -76,25 +81,36 @@ def fine_rows(ops: Ops, zeroing: Zeroing) -> ir.Value:
     """Compute, in a target's final graph, the rows that were not zeroed or stay below the limit."""
     node, bound, limit = zeroing
     rows, x, _ = operands(node)
-    product = None if bound is Bound.VALUES else _product_of(node.outputs[0])
-    if bound is Bound.VALUES and limit:
-        reach = ops.largest(ops.Abs(ops.with_rank(x, rank_of(rows))))
-    elif product is None:  # With nothing to bound the scores, no row may be dead.
-        return rows
-    elif product.op_type == "MatMul":
-        reach = _reach(ops, x, _keys(product), bound)
+    if bound is Bound.VALUES:
+        reaches = [ops.largest(ops.Abs(ops.with_rank(x, rank_of(rows))))] if limit else []
     else:
-        reach = _reach_by_groups(ops, x, _keys(product), bound)
-    return ops.Or(rows, ops.Less(ops.cast(reach, FLOAT), limit))
+        reaches = [
+            _reach(ops, x, _keys(product), bound)
+            if product.op_type == "MatMul"
+            else _reach_by_groups(ops, x, node.outputs[0], _keys(product), bound)
+            for product in _products_of(node.outputs[0])
+        ]
+    if not reaches:  # With nothing to bound the scores, no row may be dead.
+        return rows
+    are_small = (ops.Less(ops.cast(reach, FLOAT), limit) for reach in reaches)
+    return ops.Or(rows, functools.reduce(ops.And, are_small))
 
 
-def _product_of(queries: ir.Value) -> ir.Node | None:
-    for node in (node for node, index in consumers(queries) if index == 0):
-        if node.op_type == "MatMul" or node.op_type in ATTENTIONS:
-            return node
-        if node.op_type in _BEFORE_THE_PRODUCT and (found := _product_of(node.outputs[0])):
-            return found
-    return None
+def _products_of(queries: ir.Value) -> list[ir.Node]:
+    """Return the products with keys, or none if anything else reads the queries."""
+    found = []
+    for node, index in consumers(queries):
+        if index == 0 and (node.op_type == "MatMul" or node.op_type in ATTENTIONS):
+            found.append(node)
+        elif (
+            index == 0
+            and node.op_type in _BEFORE_THE_PRODUCT
+            and (later := _products_of(node.outputs[0]))
+        ):
+            found += later
+        else:
+            return []
+    return found
 
 
 def _keys(product: ir.Node) -> ir.Value:
@@ -116,12 +132,13 @@ def _reach(ops: Ops, q: ir.Value, k: ir.Value, bound: Bound) -> ir.Value:
     return ops.Mul(ops.Sqrt(of_q), ops.Sqrt(ops.largest(of_k)))
 
 
-def _reach_by_groups(ops: Ops, q: ir.Value, k: ir.Value, bound: Bound) -> ir.Value:
+def _reach_by_groups(ops: Ops, q: ir.Value, like: ir.Value, k: ir.Value, bound: Bound) -> ir.Value:
     """Do so for the `Attention` op, in which several heads of queries may share their keys."""
     assert k.shape is not None
+    q = q if q.shape == like.shape else ops.Expand(q, ops.Shape(like))  # The batch may share them.
     grouped = ops.Reshape(q, np.array([0, k.shape[1], -1, k.shape[3]]))
     reach = _reach(ops, grouped, ops.Transpose(k, perm=[0, 1, 3, 2]), bound)
     rows = ops.Concat(ops.Shape(q, end=-1), np.array([1]), axis=0)
     reach = ops.Reshape(reach, rows)
-    reach.shape = ir.Shape([*(q.shape or ())[:-1], 1])
+    reach.shape = ir.Shape([*(like.shape or ())[:-1], 1])
     return reach

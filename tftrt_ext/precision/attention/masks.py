@@ -192,7 +192,7 @@ def shrink(
     epsilon = float(np.finfo(mask.dtype.numpy()).eps)
     absorbing, tops = 8 / epsilon, sizes
     try:
-        small, live, unabsorbed = _by_levels(
+        small, live, unabsorbed, is_fine = _by_levels(
             ops,
             mask,
             min(sizes),
@@ -210,8 +210,6 @@ def shrink(
         )
         small, live, unabsorbed, is_fine = _in_float32(exact, mask, absorbing)
         tops = sizes | {_COARSE} if max(sizes) >= _COARSE else sizes
-    else:
-        is_fine = live
     small = ops.cast(small, like.dtype)
     if ignore_dead_rows:
         return Shrunk(None, small if bias is None else ops.Add(small, bias), live)
@@ -257,8 +255,8 @@ def _by_levels(
     *,
     replaces: bool,
     exceeds_half: bool,
-) -> tuple[ir.Value, ir.Value, ir.Value]:
-    """Return the small mask, the live rows, and those whose scores are not rounded away.
+) -> tuple[ir.Value, ...]:
+    """Return the small mask, and the rows that are live, unabsorbed, and rounded only finely.
 
     Nearly every mask is a few whole multiples of one number, which integers hold exactly. One that
     `replaces` the scores hides them whatever its own size.
@@ -279,14 +277,17 @@ def _by_levels(
         is_finite = ops.And(ops.Less(top, 2), ops.Greater(top, -2))
         may_overflow = Bounds()[levels].peak > 1
         small = ops.Div(small, ops.cast(is_finite, like.dtype)) if may_overflow else small
-    live, absorbed = ops.Equal(top, 0), math.ceil(absorbing / unit)
-    if absorbed <= 1:
-        return small, live, live
-    return small, live, ops.And(ops.Greater(top, -absorbed), ops.Less(top, absorbed))
+    live = ops.Equal(top, 0)
+
+    def within(size: float) -> ir.Value:
+        steps = math.ceil(size / unit)
+        return live if steps <= 1 else ops.And(ops.Greater(top, -steps), ops.Less(top, steps))
+
+    return small, live, within(absorbing), within(_COARSE)
 
 
 def _in_float32(ops: Ops, mask: ir.Value, absorbing: float) -> tuple[ir.Value, ...]:
-    """Return what `_by_levels` does, and the rows whose scores are rounded finely."""
+    """Return what `_by_levels` does, for a mask of any values."""
     mask = ops.cast(mask, FLOAT)
     top = ops.largest(mask)
     reduction = top.producer()

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from tftrt_ext.precision.editing import (
     BOUNDED,
     FLOAT,
+    FLOAT16,
     MATMUL_LIKE,
     REARRANGEMENTS,
     constant,
@@ -14,6 +15,7 @@ from tftrt_ext.precision.editing import (
     nodes_of,
     operand,
     operands,
+    reduces_last_axis,
 )
 from tftrt_ext.precision.pass_options import PassOptions
 
@@ -40,9 +42,17 @@ def fractions(model: ir.Model) -> dict[str, str]:
 
 
 def row_tops(model: ir.Model) -> dict[str, str]:
-    """Return what softmaxes read, each by the name for the peak of its rows' maxima."""
-    read = (operand(node, 0) for node in model.graph if node.op_type == "Softmax")
-    return {_ROW_TOP.format(x.name): name_of(x) for x in read if len(x.shape or ()) > 2}
+    """Return what softmaxes read, each by the name for the peak of its rows' maxima.
+
+    One that is spelled out begins with that maximum.
+    """
+    read = (
+        operand(node, 0)
+        for node in model.graph
+        if node.op_type == "Softmax" or (node.op_type == "ReduceMax" and reduces_last_axis(node))
+    )
+    scores = (x for x in read if len(x.shape or ()) > 2 and x.dtype in (FLOAT, FLOAT16))
+    return {_ROW_TOP.format(x.name): name_of(x) for x in scores}
 
 
 def highest_row_top(value: ir.Value, options: PassOptions) -> float | None:

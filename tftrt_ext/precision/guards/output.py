@@ -34,6 +34,15 @@ def add(
     editor, pinned = Editor(model, in_place=True), []
     ends = {graph: _end_of(graph, editor) for graph in model.graphs()}
     found: dict[ir.Graph, list[ir.Value]] = collections.defaultdict(list)
+    # These come first, since they follow the queries' readers.
+    for zeroing in dead_rows.zeroings(model):
+        graph = zeroing.node.graph
+        assert graph is not None
+        ops = ends[graph][1]
+        is_fine = dead_rows.fine_rows(ops, zeroing)
+        least = _least(ops, ops.cast(is_fine, FLOAT), is_fine.shape)
+        found[graph].append(ops.Max(least, _BROKEN_ASSUMPTION))
+
     for value, limit, is_wide in _joined(watches, ends[model.graph][1], model.graph):
         graph = value.graph
         assert isinstance(graph, ir.Graph)
@@ -55,14 +64,6 @@ def add(
         )
         least = _least(top, top.cast(is_fine, FLOAT), value.shape)
         found[model.graph].append(top.Max(least, _BROKEN_ASSUMPTION))
-
-    for zeroing in dead_rows.zeroings(model):
-        graph = zeroing.node.graph
-        assert graph is not None
-        ops = ends[graph][1]
-        is_fine = dead_rows.fine_rows(ops, zeroing)
-        least = _least(ops, ops.cast(is_fine, FLOAT), is_fine.shape)
-        found[graph].append(ops.Max(least, _BROKEN_ASSUMPTION))
 
     found[model.graph] += (_has_no_tiny_row(top, x) for x in magnified)
 
