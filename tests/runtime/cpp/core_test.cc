@@ -15,6 +15,7 @@
 #include "tftrt_ext/ops/bundle/registry.h"
 #include "tftrt_ext/ops/core/program.h"
 #include "tftrt_ext/ops/cuda/waiter.h"
+#include "tftrt_ext/ops/engine/background.h"
 #include "tftrt_ext/ops/engine/disk_cache.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size);
@@ -537,6 +538,12 @@ void ManyThreadsCallDirectlyWhileModelsComeAndGo() {
 void Run(const char* name, void (*test)()) {
   std::fprintf(stderr, "%s\n", name);
   test();
+  if (BuildsInBackground(false) && std::getenv("TFTRT_EXT_BUILD_IN_BACKGROUND")) {
+    // A build that is under way has no engine yet, and would count for the next test.
+    const auto is_idle = std::make_shared<std::atomic<bool>>(false);
+    RunInBackground(is_idle, [&flag = *is_idle] { flag = true; });
+    Await([&] { return is_idle->load(); });
+  }
   Await([] { return toy::engines == 0; });
   toy::Gpu().Synchronize();
   CHECK(toy::gpu_blocks == 0 && toy::pinned.empty());
