@@ -149,11 +149,9 @@ def save_two_attentions(folder, queries):
 
 
 @pytest.mark.parametrize("columns", [slice(32), slice(32, None)], ids=["first", "second"])
-@pytest.mark.parametrize("learned", [False, True])
-def test_queries_are_bounded_against_all_their_keys(learned, columns, tmp_path):
-    source = save_two_attentions(
-        tmp_path, lambda x: nets.normal(1, 5, 16) if learned else tf.tanh(x[..., :16] * 9)
-    )
+@pytest.mark.parametrize("rows", [None, 1], ids=["each example's", "the whole batch's"])
+def test_queries_are_bounded_against_all_their_keys(rows, columns, tmp_path):
+    source = save_two_attentions(tmp_path, lambda x: tf.tanh(x[:rows, :, :16] * 9))
     model = support.convert(source, [WITH_DEAD_ROWS], precision_mode="FP16")
     support.assert_same_on_engines(source, model, [WITH_DEAD_ROWS], atol=0.02, rtol=0)
     large = {"m": MASK, "x": X / 2}

@@ -65,7 +65,7 @@ PINNED = {
         "cancel",
     ),
     "an offset that cancels in the data": (lambda y, n: (y + 1500) - 1499.5, "cancel"),
-    "a phase": (lambda y, n: y * tf.sin(positions(y) * 1234.567), "Sin"),
+    "a phase": (lambda y, n: y * tf.sin(positions(y)[::-1] * 1234.567), "Sin"),
     "a polynomial of mixed signs": (
         lambda y, n: tf.tanh((z := y * 300) * z * z * 1e-2 - z * z * 1e-2),
         "too large",
