@@ -483,7 +483,7 @@ void RoundTripsOverlapUpToTheNumberOfLanes() {
   });
 }
 
-void MuchScratchMemoryIsHeldOnlyByTheRoomyLanes() {
+void MuchScratchMemoryIsHeldOnlyByTheLargeLanes() {
   const Direct model(kUnplanned, toy::Gpu());
   toy::scratch_bytes = 257 << 20;
   const int64_t runs = HostRoundTrip::runs;
@@ -494,9 +494,9 @@ void MuchScratchMemoryIsHeldOnlyByTheRoomyLanes() {
       CHECK(model.Answers(1 + i));
       return;
     }
-    Await([] { return toy::waiting == Lane::kRoomyCount; });
+    Await([] { return toy::waiting == Lane::kLargeCount; });
     std::this_thread::sleep_for(std::chrono::milliseconds(50));
-    CHECK(toy::waiting == Lane::kRoomyCount);
+    CHECK(toy::waiting == Lane::kLargeCount);
     toy::hold_runs = false;
   });
   CHECK(HostRoundTrip::runs == runs + 6);
@@ -596,7 +596,7 @@ int main(int argc, char** argv) {
   RUN(ABrokenCaptureIsTriedAgainLater);
   RUN(ADirectMissCountsNothing);
   RUN(RoundTripsOverlapUpToTheNumberOfLanes);
-  RUN(MuchScratchMemoryIsHeldOnlyByTheRoomyLanes);
+  RUN(MuchScratchMemoryIsHeldOnlyByTheLargeLanes);
   RUN(ALaneThatIsPreferredIsWorthAWait);
   RUN(ManyThreadsCallDirectlyWhileModelsComeAndGo);
 }

@@ -12,7 +12,7 @@ namespace {
 
 constexpr size_t kMaxSideBytes = 32 << 20;
 constexpr int64_t kMaxLaneScratchBytes = 256 << 20;
-constexpr int64_t kMaxRoomyScratchBytes = 1 << 30;
+constexpr int64_t kMaxLargeScratchBytes = 1 << 30;
 constexpr size_t kLeastBytesPerThread = 2 << 20;
 constexpr size_t kMaxCopyThreads = 4;
 
@@ -52,13 +52,11 @@ size_t HostRoundTrip::InputBytes(const Segment& segment, const Request& request)
   return size;
 }
 
-bool HostRoundTrip::Suits(const Segment& segment, const Request& request) {
-  return InputBytes(segment, request) <= kMaxSideBytes;
-}
+bool HostRoundTrip::Suits(size_t input_bytes) { return input_bytes <= kMaxSideBytes; }
 
-bool HostRoundTrip::NeedsRoomyLane() const {
+bool HostRoundTrip::NeedsLargeLane() const {
   return context_->scratch_size > kMaxLaneScratchBytes &&
-         context_->scratch_size <= kMaxRoomyScratchBytes;
+         context_->scratch_size <= kMaxLargeScratchBytes;
 }
 
 bool HostRoundTrip::Side::Place(std::vector<TftrtTensor>& tensors, Room::Kind kind, Lane& lane) {
@@ -88,7 +86,7 @@ bool HostRoundTrip::Bind(const Shapes& shapes, const Request& request, Lane& lan
   std::string ignored;
   return in_.Place(context.inputs, Room::kInputs, lane) && context.Reshape(shapes, &ignored) &&
          context.scratch_size <=
-             (lane.number() < Lane::kRoomyCount ? kMaxRoomyScratchBytes : kMaxLaneScratchBytes) &&
+             (lane.number() < Lane::kLargeCount ? kMaxLargeScratchBytes : kMaxLaneScratchBytes) &&
          out_.Place(context.outputs, Room::kOutputs, lane) &&
          (scratch_ = lane.GetRoom(Room::kScratch, context.scratch_size));
 }

@@ -28,13 +28,13 @@ class HostRoundTrip {
 
   static size_t InputBytes(const Segment& segment, const Request& request);
   // Larger requests fill the GPU by themselves, and would make every lane hold much memory.
-  static bool Suits(const Segment& segment, const Request& request);
+  static bool Suits(size_t input_bytes);
 
   bool HasShapes(const Shapes& shapes) const { return context_->HasShapes(shapes); }
   // Prepares for these shapes, which may have more rows than the request. Not after `Record`.
   bool Bind(const Shapes& shapes, const Request& request, Lane& lane);
-  // After `Bind`, even one that failed.
-  bool NeedsRoomyLane() const;
+  // Whether only a large lane has the scratch memory. Valid after `Bind`, even one that failed.
+  bool NeedsLargeLane() const;
   // Returns once the request has its outputs.
   bool Run(Request& request, const Lane& lane);
   // After a run. False with no error means "try later".

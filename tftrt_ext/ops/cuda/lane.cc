@@ -27,30 +27,30 @@ struct Lane::Pool {
   std::mutex mutex;
   std::condition_variable freed;
   Set taken;
-  int roomy_waiting = 0;
+  int large_waiting = 0;
   // Only a lane's holder touches its part of these.
   std::array<void*, kCount> streams = {};
   std::array<std::array<std::weak_ptr<Room>, Room::kScratch + 1>, kCount> rooms;
 };
 
-Lane::Lane(Device& device, Set preferred, std::chrono::microseconds patience, bool roomy)
+Lane::Lane(Device& device, Set preferred, std::chrono::microseconds patience, bool large)
     : device_(device), pool_(Pool::Of(device)) {
   {
     std::unique_lock lock(pool_.mutex);
-    const Set spacious = Set().set() >> (kCount - kRoomyCount);
+    const Set large_lanes = Set().set() >> (kCount - kLargeCount);
     // Other requests would otherwise take those lanes each time that they are freed.
     const auto allowed = [&] {
-      return roomy ? spacious : pool_.roomy_waiting ? ~spacious : ~Set();
+      return large ? large_lanes : pool_.large_waiting ? ~large_lanes : ~Set();
     };
     const auto free = [&] { return preferred & allowed() & ~pool_.taken; };
     const auto is_free = [&] { return free().any(); };
-    pool_.roomy_waiting += roomy;
+    pool_.large_waiting += large;
     if ((preferred & allowed()).none() || !pool_.freed.wait_for(lock, patience, is_free)) {
       preferred.set();
     }
     pool_.freed.wait(lock, is_free);
     while (!free()[number_]) ++number_;
-    if (roomy && --pool_.roomy_waiting == 0) pool_.freed.notify_all();
+    if (large && --pool_.large_waiting == 0) pool_.freed.notify_all();
     pool_.taken[number_] = true;
   }
   void*& stream = pool_.streams[number_];

@@ -30,14 +30,14 @@ struct Room {
 class Lane {
  public:
   static constexpr size_t kCount = 8;
-  // The first ones take requests with much scratch memory too. Those fill the GPU by themselves,
-  // so two are enough for one's copies to overlap another's kernels.
-  static constexpr size_t kRoomyCount = 2;
+  // The first lanes are large: they take requests with much scratch memory too. Those fill the GPU
+  // by themselves, so two are enough for one's copies to overlap another's kernels.
+  static constexpr size_t kLargeCount = 2;
   using Set = std::bitset<kCount>;
 
   // Waits for one: for as long as `patience` allows, for one of those preferred. The lowest is
   // taken, so that few threads need few contexts and little memory.
-  Lane(Device& device, Set preferred, std::chrono::microseconds patience, bool roomy = false);
+  Lane(Device& device, Set preferred, std::chrono::microseconds patience, bool large = false);
   Lane(const Lane&) = delete;
   ~Lane();
 

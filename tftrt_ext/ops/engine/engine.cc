@@ -81,8 +81,7 @@ std::unique_ptr<Context> Engine::TakeContext(const Shapes& shapes, std::string* 
 
 Reason Engine::Run(const Shapes& shapes, Request& request) {
   Device::Scope scope(builder_.device);
-  if (request.is_round_trip && suits_lanes_ && HostRoundTrip::Suits(builder_.segment, request) &&
-      RunOnLane(shapes, request)) {
+  if (request.is_round_trip && suits_lanes_ && RunOnLane(shapes, request)) {
     return Reason::kNone;
   }
   std::unique_ptr<Context> context = TakeContext(shapes, &request.error);
@@ -94,11 +93,12 @@ Reason Engine::Run(const Shapes& shapes, Request& request) {
 }
 
 bool Engine::RunOnLane(const Shapes& shapes, Request& request) {
+  const size_t size = HostRoundTrip::InputBytes(builder_.segment, request);
+  if (!HostRoundTrip::Suits(size)) return false;
   const Lane::Set preferred = LanesThatRecorded(shapes);
   const bool may_copy = preferred.any() && Clock::now() >= next_copy.load() && MayCapture();
-  const size_t size = HostRoundTrip::InputBytes(builder_.segment, request);
   Lane lane(builder_.device, preferred, may_copy ? kPatience.zero() : kPatience,
-            size >= roomy_from_);
+            size >= large_from_);
   if (!lane.stream()) return false;
   auto& [recorded, open, sightings] = trips_[lane.number()];
   for (const std::unique_ptr<HostRoundTrip>& trip : recorded) {
@@ -115,7 +115,7 @@ bool Engine::RunOnLane(const Shapes& shapes, Request& request) {
     next_copy = Clock::now() + copy_pause.load();
   }
   const bool is_bound = open->Bind(shapes, request, lane);
-  if (open->NeedsRoomyLane()) roomy_from_ = std::min<size_t>(roomy_from_, size);
+  if (open->NeedsLargeLane()) large_from_ = std::min<size_t>(large_from_, size);
   if (!is_bound || !open->Run(request, lane)) return false;
   if (!MayCapture() || recorded.size() == kMaxGraphs) return true;
   if (preferred.any() ? !ClaimCopy() : !sightings.IsRepeated(shapes)) return true;

@@ -74,8 +74,8 @@ class Engine {
     Sightings sightings;
   };
   std::array<Trips, Lane::kCount> trips_;
-  // The inputs' size from which a request has needed a roomy lane.
-  std::atomic<size_t> roomy_from_{SIZE_MAX};
+  // The inputs' size from which a request has needed a large lane.
+  std::atomic<size_t> large_from_{SIZE_MAX};
   std::mutex recorded_mutex_;
   std::map<Shapes, Lane::Set> recorded_on_;
   const bool suits_lanes_;

@@ -53,6 +53,7 @@ RECOGNISED = "recognised"
 _LARGEST_SCORE = 3750.0
 """Above this, FP16 rounds a score by more than 1."""
 _SHARE_OF_THE_LIMIT = 0.75
+"""If the data's scores pass this share of a dead row's limit, later ones may well pass it all."""
 _STEPS = ("Add", "Cast", "Div", "Expand", "Mul", "Sub", "Transpose", "Where")
 _OPAQUE = ("Tanh", *RESHAPES)
 """No term can be moved past these."""

@@ -65,17 +65,18 @@ class _Linear(NamedTuple):
 
 def causal_scale(scores: ir.Value, factor: ir.Value, bias: ir.Value) -> float | None:
     """Return the scale of `scores * factor + bias`, if the bias only hides the future."""
-    mask, scale = _beside(scores, bias), _beside(scores, factor)
+    mask, scale = _as_triangles(scores, bias), _as_triangles(scores, factor)
     is_causal = mask == (0, -math.inf) and scale and scale.past == scale.future > 0
     return scale.past if scale and is_causal else None
 
 
 def holds_for_each_row(scores: ir.Value, rows: ir.Value) -> bool:
     """Say whether a flag is always set, as "not masked throughout" is under a causal mask."""
-    return _beside(scores, rows) == (1, 1)
+    return _as_triangles(scores, rows) == (1, 1)
 
 
-def _beside(scores: ir.Value, x: ir.Value) -> _Triangles | None:
+def _as_triangles(scores: ir.Value, x: ir.Value) -> _Triangles | None:
+    """Describe a tensor that is broadcast to square scores, if each triangle has one value."""
     queries, keys = tuple(scores.shape or (None, None))[-2:]
     if queries != keys or not isinstance(getattr(keys, "value", keys), int | str):
         return None

@@ -188,9 +188,9 @@ def shrink(
     if not sizes:
         raise Mismatch("its mask is scaled until it may not hide the scores")
     assert mask.dtype is not None
-    # From here on, an addition rounds a score to a multiple of 8.
     epsilon = float(np.finfo(mask.dtype.numpy()).eps)
-    absorbing, tops = 8 / epsilon, sizes
+    absorbing = 8 / epsilon  # From here on, an addition rounds a score to a multiple of 8.
+    tops = sizes  # The magnitudes that a dead row's maximum may have.
     try:
         small, live, unabsorbed, is_fine = _by_levels(
             ops,
@@ -233,15 +233,16 @@ def shrink(
         )
     if rows is not None and bias is not None:
         bias = dead_rows.zeroed(ops, bias, rows, limit)
-    guarded, rows = (None, rows) if limit == math.inf else (rows, None)
-    counts = rows
+    # Rows that the guard must bound are zeroed by the caller, and the others through `counts`.
+    guarded = rows if limit < math.inf else None
+    counts = rows if guarded is None else None
     if terms.shown is not None and (terms.is_multiplied or min(sizes) < absorbing):
         if terms.is_only_selected and len(sizes) == 1:
             counts = live
         else:
-            counts = terms.shown if rows is None else ops.And(terms.shown, rows)
+            counts = terms.shown if counts is None else ops.And(terms.shown, counts)
     bias = small if bias is None else ops.Add(small, bias)
-    coarse = _COARSE if is_coarse else absorbing, absorbing
+    coarse = (_COARSE if is_coarse else absorbing), absorbing
     return Shrunk(counts, bias, live, guarded, limit, coarse)
 
 

@@ -38,10 +38,8 @@ def add(
     for zeroing in dead_rows.zeroings(model):
         graph = zeroing.node.graph
         assert graph is not None
-        ops = ends[graph][1]
-        is_fine = dead_rows.fine_rows(ops, zeroing)
-        least = _least(ops, ops.cast(is_fine, FLOAT), is_fine.shape)
-        found[graph].append(ops.Max(least, _BROKEN_ASSUMPTION))
+        is_fine = dead_rows.fine_rows(ends[graph][1], zeroing)
+        found[graph].append(_assumed(ends[graph][1], is_fine, is_fine.shape))
 
     for value, limit, is_wide in _joined(watches, ends[model.graph][1], model.graph):
         graph = value.graph
@@ -62,8 +60,7 @@ def add(
         is_fine = functools.reduce(
             top.Or, (top.Equal(x, float(n)) for n in assumed[name_of(value)])
         )
-        least = _least(top, top.cast(is_fine, FLOAT), value.shape)
-        found[model.graph].append(top.Max(least, _BROKEN_ASSUMPTION))
+        found[model.graph].append(_assumed(top, is_fine, value.shape))
 
     found[model.graph] += (_has_no_tiny_row(top, x) for x in magnified)
 
@@ -97,6 +94,11 @@ def as_flag(model: ir.Model, name: str, *, has_rows: bool) -> None:
     flag.name, flag.shape = name, ir.Shape([first.shape[0] if has_rows and first.shape else 1])
     model.graph.outputs.append(flag)
     model.graph.remove(end)
+
+
+def _assumed(ops: Ops, holds: ir.Value, shape: ir.Shape | None) -> ir.Value:
+    """Return the guard's value for an assumption that must hold in every element."""
+    return ops.Max(_least(ops, ops.cast(holds, FLOAT), shape), _BROKEN_ASSUMPTION)
 
 
 def _joined(watches: Sequence[Watch], ops: Ops, graph: ir.Graph) -> Iterator[Watch]:
