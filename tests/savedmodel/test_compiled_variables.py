@@ -1,5 +1,8 @@
 """A change to a loaded model's variable takes effect, or raises."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -69,7 +72,9 @@ def test_a_tf1_graph_offers_no_compiled_variable(trains, resource, tmp_path):
             assert [variable.name for variable in tf1.global_variables()] == ["label:0"]
             np.testing.assert_allclose(session.run("y:0", {"x:0": ROWS}), answer, atol=0.01)
             if not resource:  # It takes memory only if the old nodes read it.
-                is_set = tf1.is_variable_initialized(session.graph.get_tensor_by_name("w:0"))
+                is_set = tf1.is_variable_initialized(
+                    session.graph.get_tensor_by_name("tftrt/compiled/w:0")
+                )
                 assert session.run(is_set) == trains
     if trains and resource:
         old = models[0].prune("x:0", "y:0")(tf.constant(ROWS))
@@ -90,3 +95,65 @@ def test_a_tf1_tensor_outside_the_signature_keeps_its_variable(tmp_path):
         tf1.saved_model.load(session, ["serve"], str(folder))
         actual = session.run("embedding:0", {"x:0": ROWS})
     np.testing.assert_allclose(actual, ROWS @ nets.normal(16, 16), atol=0.01)
+
+
+def shares_its_kernel(resource):
+    """An engine and an op outside it read the kernel, and a second output is the kernel itself."""
+    x = tf1.placeholder("float32", [None, 16], "x")
+    kernel = tf1.Variable(nets.normal(16, 16), name="w", use_resource=resource)
+    y = tf.identity(tf.tanh(x @ kernel) * 2, "y")
+    tf1.train.GradientDescentOptimizer(1).minimize(y, var_list=[kernel], name="train")
+    tf.group(tf.while_loop(lambda i: i < 2, lambda i: i + bump(kernel), [0]), name="loop")
+    return {"x": x}, {"y": y, "text": tf.strings.as_string(kernel + x[0]), "w": tf.identity(kernel)}
+
+
+def bump(variable):
+    with tf.control_dependencies([variable.assign_add(tf.ones(variable.shape))]):
+        return tf.constant(1)
+
+
+@pytest.mark.parametrize("resource", [True, False])
+def test_a_tf1_variable_that_an_engine_shares_with_other_ops_refuses_to_change(resource, tmp_path):
+    source = save(tmp_path / "model", lambda: shares_its_kernel(resource))
+    folder = support.convert(source, [ROWS])
+    again = support.convert(folder, [ROWS], destination=tmp_path / "again")
+    other = str(tmp_path / "other")
+    tf.raw_ops.SaveV2(
+        prefix=other,
+        tensor_names=["w"],
+        shape_and_slices=[""],
+        tensors=[nets.normal(16, 16, seed=1)],
+    )
+    for converted in (folder, again):
+        support.assert_same_on_engines(source, converted, [ROWS], nodes=1)
+        assert not tf.saved_model.load(converted).variables
+        with tf.Graph().as_default() as graph, tf1.Session() as session:
+            saver = tf1.saved_model.load(session, ["serve"], str(converted)).saver_def
+            w, zeros = graph.get_tensor_by_name("w:0"), tf.zeros([16, 16])
+            raw = (
+                tf.raw_ops.AssignVariableOp(resource=w, value=zeros)
+                if resource
+                else tf1.assign(w, zeros)
+            )
+            for change in ("train", "loop", "w/Assign", raw):
+                with pytest.raises(tf.errors.InvalidArgumentError, match="compiled into an engine"):
+                    session.run(change, {"x:0": ROWS})
+            restore, path = saver.restore_op_name, saver.filename_tensor_name
+            session.run(restore, {path: str(source / "variables" / "variables")})
+            with pytest.raises(tf.errors.InvalidArgumentError, match="This checkpoint changes"):
+                session.run(restore, {path: other})
+
+
+@pytest.mark.slow
+def test_a_shared_tf1_variable_survives_saving_again(tmp_path):
+    source = save(tmp_path / "model", lambda: shares_its_kernel(resource=True))
+    model = tf.saved_model.load(support.convert(source, [ROWS]))
+    tf.saved_model.save(model, tmp_path / "again", signatures=model.signatures)
+    program = """
+import sys, numpy as np, tensorflow as tf, tftrt_ext
+model = tf.saved_model.load(sys.argv[1])
+np.save(sys.argv[2], model.signatures["serving_default"](x=tf.ones([2, 16]))["w"])
+"""
+    # This process has the variable already, under its shared name.
+    subprocess.run([sys.executable, "-c", program, tmp_path / "again", tmp_path / "w"], check=True)
+    np.testing.assert_array_equal(np.load(tmp_path / "w.npy"), nets.normal(16, 16))

@@ -20,7 +20,7 @@ from tftrt_ext.partition.model import PartitionedFunction, PartitionedModel
 from tftrt_ext.savedmodel import control_flow
 from tftrt_ext.savedmodel.io import folders, output
 from tftrt_ext.savedmodel.io.source import Source
-from tftrt_ext.savedmodel.layouts import moved_variables
+from tftrt_ext.savedmodel.layouts import moved_variables, tf1_variables
 from tftrt_ext.savedmodel.layouts.base import BundleAsset
 from tftrt_ext.savedmodel.rewrite.splice import Splicer
 from tftrt_ext.savedmodel.stablehlo.raising import MODULE
@@ -74,18 +74,22 @@ def rewrite(partitioned: PartitionedModel, stored: bundle.Bundle | None) -> Save
 
 
 def save(partitioned: PartitionedModel, folder: Path) -> None:
-    source, segments, moved = partitioned.source, list(partitioned.segments), {}
+    source, segments, moved, shared = partitioned.source, list(partitioned.segments), {}, {}
     if segments:
         # Only the rewriting tells which variables are compiled in, and the digest depends on them.
         draft = rewrite(partitioned, bundle.Bundle(Path("draft"), "", partitioned.segments))
         moved = moved_variables.choose(source, draft.meta_graphs[source.index])
-        segments[0] = dataclasses.replace(segments[0], variables=moved)
+        shared = tf1_variables.read_by_signatures(source, draft.meta_graphs[source.index])
+        segments[0] = dataclasses.replace(segments[0], variables=moved or shared)
     output.carry_files(source, folder, moved=moved)
     stored = write_bundle(segments, folder) if partitioned.changes else None
     proto = rewrite(partitioned, stored)
-    if stored and moved:
-        key = stored.keys[segments[0].name]
-        moved_variables.install(source, proto.meta_graphs[source.index], moved, key)
+    if stored and (moved or shared):
+        converted, key = proto.meta_graphs[source.index], stored.keys[segments[0].name]
+        if moved:
+            moved_variables.install(source, converted, moved, key)
+        else:
+            moved_variables.assign_at_init(converted, list(shared), shared, key)
     output.write_graph(proto, folder)
 
 

@@ -8,6 +8,9 @@ VARIABLES = "TftrtExt>Variables"
 BUNDLE_HANDLE = "TftrtExt>BundleHandle"
 LOAD_BUNDLE = "TftrtExt>LoadBundle"
 
+ASSIGNMENTS = ("Assign", "AssignVariableOp")
+"""TensorFlow's ops that set a TF1 variable and a resource variable."""
+
 RESTORED_WEIGHT = "_tftrt_weight"
 """An attribute of the `Const` nodes that replace the outputs of a `WEIGHTS` node."""
 STANDS_FOR = "_tftrt_stands_for"

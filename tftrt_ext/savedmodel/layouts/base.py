@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from tftrt_ext.core.graph import Ref, TensorSpec
 from tftrt_ext.graph import attrs, op_names, protos
 from tftrt_ext.graph.function import Function, Names, Node
 from tftrt_ext.graph.function_library import Library
-from tftrt_ext.graph.tf_internals import MetaGraphDef, VariableDef
+from tftrt_ext.graph.tf_internals import MetaGraphDef, TensorInfo, VariableDef
 
 _INIT_SIGNATURE = "__saved_model_init_op"
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
@@ -100,3 +100,21 @@ def variable_defs(meta_graph: MetaGraphDef, collection: str) -> list[VariableDef
     return [
         VariableDef.FromString(v) for v in meta_graph.collection_def[collection].bytes_list.value
     ]
+
+
+def leaves(infos: Mapping[str, TensorInfo]) -> list[tuple[Any, str]]:
+    """List each field that names a tensor, with its message, composite tensors included."""
+
+    def fields(info: TensorInfo) -> list[tuple[Any, str]]:
+        if info.HasField("coo_sparse"):
+            parts = ("indices", "values", "dense_shape")
+            return [(info.coo_sparse, f"{part}_tensor_name") for part in parts]
+        if info.HasField("composite_tensor"):
+            return [field for part in info.composite_tensor.components for field in fields(part)]
+        return [(info, "name")]
+
+    return [field for key in sorted(infos) for field in fields(infos[key])]
+
+
+def refs(infos: Mapping[str, TensorInfo]) -> list[Ref]:
+    return [protos.graph_ref(getattr(*field)) for field in leaves(infos)]

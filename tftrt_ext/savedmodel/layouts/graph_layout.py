@@ -7,19 +7,17 @@ the nodes between its inputs and outputs, and only the graph's state is shared.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
-import numpy as np
 from google.protobuf.message import Message
 
 from tftrt_ext.core.graph import Ref
 from tftrt_ext.graph import attrs, protos, xla
-from tftrt_ext.graph.constant_folding import is_numeric
 from tftrt_ext.graph.function import ARG, Function, Names, Node, closure, identity, in_order, unique
 from tftrt_ext.graph.function_library import Library
-from tftrt_ext.graph.tf_internals import MetaGraphDef, TensorInfo, collection_type
+from tftrt_ext.graph.tf_internals import MetaGraphDef, collection_type
+from tftrt_ext.savedmodel.compiled_variables import compiled_arguments
 from tftrt_ext.savedmodel.io.source import Source
-from tftrt_ext.savedmodel.layouts import base, tf1_variables
+from tftrt_ext.savedmodel.layouts import base, tf1_checkpoint, tf1_variables
 from tftrt_ext.savedmodel.layouts.base import BundleAsset, Entry
 from tftrt_ext.savedmodel.layouts.variable_writes import Writes
 
@@ -29,7 +27,7 @@ class GraphLayout:
         self._source = source
         self._graph = source.meta_graph
         self._nodes = protos.read_nodes(self._graph.graph_def.node, source.library.functions)
-        self._keys = self._checkpoint_keys()
+        self._restored = tf1_checkpoint.restored(source, self._nodes)
         self._outside: dict[str, dict[str, Ref]] = {}
         self._graphs = {key: self._signature(key) for key in source.choose_signatures(None)}
         self._graphs[""] = self._cut("", (), (), base.init_ops(self._graph))
@@ -43,11 +41,8 @@ class GraphLayout:
 
     def _entry(self, key: str) -> Entry:
         infos = self._graph.signature_def[key].inputs
-        fed = set(_refs(infos))
-        values: dict[str, np.ndarray] = {
-            arg: self._value(*self._keys[ref.node])
-            for arg, ref in self._outside[key].items()
-            if ref.node in self._keys and ref not in self._written and ref not in fed
+        values = {
+            arg: self._restored[name].value(self._source) for arg, name in self._known(key).items()
         }
         args = {ref: arg for arg, ref in self._outside[key].items()}
         inputs = {
@@ -55,17 +50,18 @@ class GraphLayout:
         }
         return Entry(key, key, self._graphs[key], values, inputs)
 
-    def _value(self, key: str, part: str) -> np.ndarray:
-        """Read a part, such as "32 64 16,16:-", of a partitioned variable's whole tensor."""
-        if not part:
-            return self._source.value(key)
-        cuts = (cut.partition(",") for cut in part.split()[-1].split(":"))
-        index = tuple(slice(int(a), int(a) + int(n)) if n else slice(None) for a, _, n in cuts)
-        return self._source.value(key)[index]
+    def _known(self, key: str) -> dict[str, str]:
+        """Return the variable behind each argument of a signature that never changes."""
+        fed = set(base.refs(self._graph.signature_def[key].inputs))
+        return {
+            arg: ref.node
+            for arg, ref in self._outside[key].items()
+            if ref.node in self._restored and ref not in self._written and ref not in fed
+        }
 
     def _signature(self, key: str) -> Function:
         signature = self._graph.signature_def[key]
-        return self._cut(key, _refs(signature.inputs), _refs(signature.outputs), ())
+        return self._cut(key, base.refs(signature.inputs), base.refs(signature.outputs), ())
 
     def _is_state(self, name: str) -> bool:
         node = self._nodes[name]
@@ -108,24 +104,6 @@ class GraphLayout:
         graph = Function(tuple(self._outside[key]), in_order(body), results, effects)
         return self._source.library.inline(graph)
 
-    def _checkpoint_keys(self) -> dict[str, tuple[str, str]]:
-        """Find each numeric variable's key in the checkpoint, from the saver's restore ops."""
-        keys = {}
-        for node in self._nodes.values():
-            if node.op not in ("Assign", "AssignVariableOp"):
-                continue
-            variable, value = node.inputs
-            while self._nodes[value.node].op == "Identity":
-                value = self._nodes[value.node].inputs[0]
-            restore = self._nodes[value.node]
-            if restore.op == "RestoreV2" and is_numeric(restore.outputs[value.port].dtype):
-                lists = [self._nodes[ref.node] for ref in restore.inputs[1:]]
-                if all(source.op == "Const" for source in lists):
-                    key, part = (source.get("value")[value.port].decode() for source in lists)
-                    if self._source.has_value(key):
-                        keys[variable.node] = key, part
-        return keys
-
     def install(
         self,
         meta_graph: MetaGraphDef,
@@ -140,26 +118,25 @@ class GraphLayout:
         for index in reversed(range(len(nodes))):
             if nodes[index].name in unused:
                 del nodes[index]
-        tf1_variables.retire(meta_graph, compiled, bundle.digest)
         names = Names(node.name for node in nodes)
         for key, graph in new.items():
             self._add_copy(meta_graph, key, xla.without_marks(graph, library.add), names)
+        tf1_variables.freeze(meta_graph, self._source, self._nodes, compiled)
         # A caller may keep only a signature, and no handle is bound to that.
         base.load_at_init(meta_graph, bundle, pinned=True)
 
     def _compiled(self, new: Mapping[str, Function]) -> set[str]:
-        """Find the variables that signatures read, and now have only inside their engines."""
-
-        def read(graphs: Mapping[str, Function]) -> set[str]:
-            pairs = ((key, ref.node) for key, graph in graphs.items() for ref in graph.read_refs())
-            return {self._outside[key][arg].node for key, arg in pairs if arg in self._outside[key]}
-
-        return (read(self._graphs) - read({**self._graphs, **new})) & self._keys.keys()
+        """Find the variables that are built into these bodies, unless they are frozen already."""
+        found = set()
+        for key, graph in new.items():
+            known = self._known(key)
+            found |= {known[arg] for arg in compiled_arguments(self._graphs[key], graph, known)}
+        return {name for name in found if not tf1_variables.is_frozen(name)}
 
     def _add_copy(self, meta_graph: MetaGraphDef, key: str, graph: Function, names: Names) -> None:
         # Outputs are named first, so that they keep their tensor names where those are free.
         infos = meta_graph.signature_def[key].outputs
-        outputs = [names.fresh(ref.node) for ref in _refs(infos)]
+        outputs = [names.fresh(ref.node) for ref in base.refs(infos)]
         outside = self._outside[key]
         renamed = {name: names.fresh(name) for name in graph.nodes if name not in outside}
 
@@ -178,7 +155,7 @@ class GraphLayout:
                 frame = attrs.of_str(f"{node.get('frame_name')}/tftrt/{key}")
                 node = node.but(attr={**node.attr, "frame_name": frame})
             protos.write_node(node, meta_graph.graph_def.node.add())
-        for field, name, ref in zip(_leaves(infos), outputs, graph.results, strict=True):
+        for field, name, ref in zip(base.leaves(infos), outputs, graph.results, strict=True):
             output = identity(name, moved(ref), graph.spec(ref), controls(graph.effects))
             protos.write_node(output, meta_graph.graph_def.node.add())
             setattr(*field, f"{name}:0")
@@ -198,7 +175,7 @@ class GraphLayout:
 
         copied: set[str] = set()
         for key, signature in graph.signature_def.items():
-            feeds, fetches = _refs(signature.inputs), _refs(signature.outputs)
+            feeds, fetches = base.refs(signature.inputs), base.refs(signature.outputs)
             named.update(ref.node for ref in (feeds if key in keys else (*feeds, *fetches)))
             if key in keys:
                 copied |= self._between(feeds, (ref.node for ref in fetches if ref not in feeds))
@@ -226,21 +203,3 @@ def _texts(item: object) -> list[str]:
     elif isinstance(item, Mapping):
         item = [*item, *item.values()]
     return [text for part in item for text in _texts(part)] if isinstance(item, Iterable) else []
-
-
-def _leaves(infos: Mapping[str, TensorInfo]) -> list[tuple[Any, str]]:
-    """List each field that names a tensor, with its message, composite tensors included."""
-
-    def fields(info: TensorInfo) -> list[tuple[Any, str]]:
-        if info.HasField("coo_sparse"):
-            parts = ("indices", "values", "dense_shape")
-            return [(info.coo_sparse, f"{part}_tensor_name") for part in parts]
-        if info.HasField("composite_tensor"):
-            return [field for part in info.composite_tensor.components for field in fields(part)]
-        return [(info, "name")]
-
-    return [field for key in sorted(infos) for field in fields(infos[key])]
-
-
-def _refs(infos: Mapping[str, TensorInfo]) -> list[Ref]:
-    return [protos.graph_ref(getattr(*field)) for field in _leaves(infos)]

@@ -102,18 +102,27 @@ def install(
     source: Source, converted: MetaGraphDef, moved: Mapping[str, np.ndarray], segment_key: str
 ) -> None:
     """Have both of TensorFlow's loaders assign the variables that this segment holds."""
-    nodes, handles = converted.graph_def.node, _handles(source)
+    handles = _handles(source)
+    assign_at_init(converted, [handles[key] for key in moved], moved, segment_key)
+    places = {key: index for index, key in variable_keys(source).items()}
+    _assign_in_python(converted, [places[key] for key in moved], moved, segment_key)
+
+
+def assign_at_init(
+    converted: MetaGraphDef, handles: Sequence[str], values: Mapping[str, np.ndarray], key: str
+) -> None:
+    nodes = converted.graph_def.node
     (name,) = base.init_ops(converted)
     init = next(node for node in nodes if node.name == name)
     load = init.input[-1].removeprefix("^")
-    targets = [protos.graph_ref(handles[key]) for key in moved]
-    added = _assignments(targets, moved, segment_key, load, Names(node.name for node in nodes))
+    targets = [protos.graph_ref(handle) for handle in handles]
+    added = _assignments(targets, values, key, load, Names(node.name for node in nodes))
     init.input.extend(f"^{node.name}" for node in added[1:])
+    by_reference = {node.name for node in nodes if node.op in ("Variable", "VariableV2")}
     for node in added:
+        if node.inputs and node.inputs[0].node in by_reference:
+            node = node.but(op="Assign", attr={"T": node.attr["dtype"]})
         protos.write_node(node, nodes.add())
-
-    places = {key: index for index, key in variable_keys(source).items()}
-    _assign_in_python(converted, [places[key] for key in moved], moved, segment_key)
 
 
 def _assign_in_python(

@@ -73,7 +73,7 @@ def unconvert(meta_graph: MetaGraphDef, assets: Path | None) -> Remains:
         for node in readers.values():
             variables |= segment_of(node, assets).variables if assets else {}
         for node in nodes if readers else ():
-            assigns = node.op == "AssignVariableOp" and node.input[1].partition(":")[0] in readers
+            assigns = node.op in op_names.ASSIGNMENTS and node.input[1].partition(":")[0] in readers
             if assigns or node.name in readers:
                 _become(node, "NoOp", ())
 
