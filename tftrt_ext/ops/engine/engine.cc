@@ -84,6 +84,8 @@ Reason Engine::Run(const Shapes& shapes, Request& request) {
   if (request.is_round_trip && suits_lanes_ && RunOnLane(shapes, request)) {
     return Reason::kNone;
   }
+  std::unique_lock turn(enqueue_mutex_, std::defer_lock);
+  if (builder_.backend->on_gpu && !FindGraph(shapes)) turn.lock();
   std::unique_ptr<Context> context = TakeContext(shapes, &request.error);
   if (!context) return Reason::kOutOfMemory;
   const Reason reason = RunOn(*context, shapes, request);
@@ -162,16 +164,18 @@ Reason Engine::RunOn(Context& context, const Shapes& shapes, Request& request) {
 }
 
 Reason Engine::Enqueue(Context& context, bool padded, Request& request) const {
+  Device& device = builder_.device;
+  if (padded && !AllocatePaddedOutputs(request, context)) return Reason::kOutOfMemory;
+  // The stream orders its use, so the next request may have it before this one has its answer.
   void* scratch = nullptr;
   if (builder_.backend->on_gpu) {  // TensorRT 8.6 wants an address even when it needs no room.
-    scratch = request.AllocateTemporary(context.scratch_size + Device::kAlignment);
+    scratch = device.AllocateQueued(context.scratch_size + Device::kAlignment);
     if (!scratch) return Reason::kOutOfMemory;
-    scratch = Align(scratch);
   }
-  if (padded && !AllocatePaddedOutputs(request, context)) return Reason::kOutOfMemory;
-  const bool queued = context.Enqueue(padded ? context.outputs : context.bound_outputs, scratch,
-                                      builder_.device.stream(), &request.error) &&
+  const bool queued = context.Enqueue(padded ? context.outputs : context.bound_outputs,
+                                      Align(scratch), device.stream(), &request.error) &&
                       (!padded || CutOutputs(request, context));
+  if (scratch) device.DeallocateQueued(scratch);
   return queued ? Reason::kNone : Reason::kRunFailed;
 }
 

@@ -54,6 +54,9 @@ class Engine {
   const int32_t index_;
   const EngineBuilder& builder_;
 
+  // Requests share one stream, so those with no graph take turns, and share one context and one
+  // scratch memory too. A collection in Python's backend may run this engine again.
+  std::recursive_mutex enqueue_mutex_;
   std::mutex pool_mutex_;
   std::vector<std::unique_ptr<Context>> pool_;
 
