@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from tftrt_ext.core.segments import GraphVariant
-from tftrt_ext.precision import one_dimensional, passes
+from tftrt_ext.precision import passes
 from tftrt_ext.precision.attention import canonicalize, parts, softmax
 from tftrt_ext.precision.fp16 import cast_to_16_bits, fp32_rules, integers, loop_casts
 from tftrt_ext.precision.fused_ops import attention, rms_norms, rotary
@@ -43,7 +43,6 @@ CANONICAL: list[passes.Pass] = [
     quantize.add_pairs,
     select_early.select_rows_early,
     flatten_matmuls.flatten_matmuls,
-    one_dimensional.keep_four_axes,
 ]
 
 

@@ -22,11 +22,11 @@ from tftrt_ext.precision.editing import (
 Leading = Sequence[int | ir.SymbolicDim]
 """These are a tensor's dimensions, less the last."""
 
-ELEMENTWISE = COMPARISONS | op_types(
+_ELEMENTWISE = COMPARISONS | op_types(
     "Abs Add Cast Clip Div Elu Erf Exp HardSigmoid HardSwish Identity LeakyRelu Log Max Min Mul "
     "Neg Pow Reciprocal Relu Selu Sigmoid Softplus Softsign Sqrt Sub Tanh Where"
 )
-PAIR = ("QuantizeLinear", "DequantizeLinear")
+_PAIR = ("QuantizeLinear", "DequantizeLinear")
 _ALONG_AXIS = ("LayerNormalization", "LogSoftmax", "Softmax")
 _REDUCTIONS = ("ReduceMax", "ReduceMean", "ReduceSum")
 
@@ -49,10 +49,10 @@ def row_operands(node: ir.Node) -> list[int]:
         is_row_wise = node.attributes.get_int("axis", -1) in (-1, len(rows))
     elif op in _REDUCTIONS:
         is_row_wise = reduces_last_axis(node)
-    elif op in PAIR:
+    elif op in _PAIR:
         is_row_wise = rank_of(operand(node, 1)) == 0
     else:
-        is_row_wise = op in ELEMENTWISE
+        is_row_wise = op in _ELEMENTWISE
     if not is_row_wise:
         return []
     operands = node.inputs[:1] if op == "MatMul" else node.inputs
