@@ -12,6 +12,10 @@ import tensorflow as tf
 from tests import nets
 from tftrt_ext.runtime.backends.onnx_runtime import OnnxRuntime
 
+# Where there is no GPU, a second CPU stands for it in the tests of placement.
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
 # The reference answers must be true FP32, on a GPU too.
 tf.config.experimental.enable_tensor_float_32_execution(False)
 

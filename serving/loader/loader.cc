@@ -6,9 +6,9 @@
 // A request is a folder that holds in/NAME, a serialized TensorProto, for each input.
 //
 //   run FOLDER        runs the request, and writes out/NAME for each output
-//   add FOLDER        keeps the request, on the GPU if there is one, for the next three commands
-//   waited N          the milliseconds of each of N calls, whose outputs come to the host
-//   queued N          the milliseconds of N calls together; set TF_SYNC_ON_FINISH=0 to queue them
+//   add FOLDER        keeps the request for the next three commands
+//   waited N          the milliseconds of each of N calls, from the host to the host
+//   queued N          the milliseconds of N calls on the GPU's tensors; set TF_SYNC_ON_FINISH=0
 //   threads T N       the milliseconds of T threads that each make N calls, as `waited` does
 //   metrics           the op's monitoring metrics, as name,label,...=value
 
@@ -24,6 +24,7 @@
 #include <thread>
 #include <vector>
 
+#include "tensorflow/core/common_runtime/device_mgr.h"
 #include "tensorflow/core/framework/node_def_util.h"
 #include "tensorflow/core/lib/monitoring/collection_registry.h"
 #include "tensorflow/core/platform/env.h"
@@ -105,8 +106,9 @@ class Model {
   absl::Status Add(const std::string& folder) {
     std::vector<tf::Tensor> tensors;
     TF_RETURN_IF_ERROR(Read(folder, &tensors));
+    requests_.push_back(tensors);
     TF_RETURN_IF_ERROR(Prepare(&tensors));
-    requests_.push_back(std::move(tensors));
+    placed_.push_back(std::move(tensors));
     return absl::OkStatus();
   }
 
@@ -117,10 +119,11 @@ class Model {
     std::vector<tf::Tensor> results;
     auto start = Clock::now();
     for (int i = 0; i < calls; ++i) {
-      const bool waits = !queued || i + 1 == calls;
-      TF_RETURN_IF_ERROR(session().RunCallable(waits ? to_host_ : to_device_,
-                                               requests_[i % requests_.size()], &results, nullptr));
-      if (waits) {
+      const std::vector<tf::Tensor>& request = (queued ? placed_ : requests_)[i % placed_.size()];
+      TF_RETURN_IF_ERROR(
+          session().RunCallable(queued ? to_device_ : to_host_, request, &results, nullptr));
+      if (queued && i + 1 == calls) TF_RETURN_IF_ERROR(WaitForDevices());
+      if (!queued || i + 1 == calls) {
         times.push_back(MillisecondsSince(start));
         start = Clock::now();
       }
@@ -148,6 +151,13 @@ class Model {
  private:
   tf::Session& session() { return *bundle_.GetSession(); }
 
+  absl::Status WaitForDevices() {
+    const tf::DeviceMgr* devices = nullptr;
+    TF_RETURN_IF_ERROR(session().LocalDeviceManager(&devices));
+    for (tf::Device* device : devices->ListDevices()) TF_RETURN_IF_ERROR(device->Sync());
+    return absl::OkStatus();
+  }
+
   absl::Status Read(const std::string& folder, std::vector<tf::Tensor>* tensors) {
     for (const auto& [key, info] : inputs_) {
       tf::TensorProto proto;
@@ -169,18 +179,18 @@ class Model {
     return absl::OkStatus();
   }
 
-  absl::Status MakeCallable(bool outputs_stay, tf::Session::CallableHandle* handle) {
+  absl::Status MakeCallable(bool is_queued, tf::Session::CallableHandle* handle) {
     tf::CallableOptions options;
-    if (outputs_stay) options.mutable_run_options()->set_inter_op_thread_pool(-1);  // This thread.
+    if (is_queued) options.mutable_run_options()->set_inter_op_thread_pool(-1);  // This thread.
     for (const auto& [key, info] : inputs_) {
       options.add_feed(info.name());
-      if (has_gpu_ && MayStayOnGpu(info.dtype())) {
+      if (is_queued && has_gpu_ && MayStayOnGpu(info.dtype())) {
         (*options.mutable_feed_devices())[info.name()] = kGpu;
       }
     }
     for (const auto& [key, info] : outputs_) {
       options.add_fetch(info.name());
-      if (outputs_stay && has_gpu_ && MayStayOnGpu(info.dtype())) {
+      if (is_queued && has_gpu_ && MayStayOnGpu(info.dtype())) {
         (*options.mutable_fetch_devices())[info.name()] = kGpu;
         options.set_fetch_skip_sync(true);
       }
@@ -191,7 +201,7 @@ class Model {
   tf::SavedModelBundle bundle_;
   std::vector<std::pair<std::string, tf::TensorInfo>> inputs_, outputs_;
   bool has_gpu_ = false, has_callables_ = false;
-  std::vector<std::vector<tf::Tensor>> requests_;
+  std::vector<std::vector<tf::Tensor>> requests_, placed_;
   tf::Session::CallableHandle to_host_ = 0, to_device_ = 0;
 };
 

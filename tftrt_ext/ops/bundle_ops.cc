@@ -3,8 +3,11 @@
 
 #include <vector>
 
+#include "tensorflow/core/common_runtime/device_mgr.h"
 #include "tensorflow/core/framework/allocation_description.pb.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
+#include "tensorflow/core/framework/function.h"
+#include "tensorflow/core/framework/node_def_util.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/framework/resource_mgr.h"
@@ -15,10 +18,16 @@ namespace tftrt_ext {
 
 absl::Status GetDevice(tf::OpKernelConstruction* construction, Device** device) {
   *device = &Device::Cpu();
-  if (construction->device_type() != tf::DeviceType(tf::DEVICE_GPU)) return absl::OkStatus();
+  tf::DeviceBase* place = construction->device();
+  if (std::string name; tf::TryGetNodeAttr(construction->def(), kEngineDevice, &name)) {
+    tf::Device* named = nullptr;
+    TF_RETURN_IF_ERROR(construction->function_library()->device_mgr()->LookupDevice(name, &named));
+    place = named;
+  }
+  if (place->attributes().device_type() != tf::DEVICE_GPU) return absl::OkStatus();
   // A GPU's allocator and compute stream last as long as the process.
   const Device::Allocator allocator{
-      construction->device()->GetAllocator({}),
+      place->GetAllocator({}),
       [](void* self, size_t size) {
         tf::AllocationAttributes attributes;
         attributes.retry_on_failure = false;
@@ -26,7 +35,7 @@ absl::Status GetDevice(tf::OpKernelConstruction* construction, Device** device) 
                                                               size, attributes);
       },
       [](void* self, void* memory) { static_cast<tf::Allocator*>(self)->DeallocateRaw(memory); }};
-  const auto* info = construction->device()->tensorflow_accelerator_device_info();
+  const auto* info = place->tensorflow_accelerator_device_info();
   *device = info && info->stream
                 ? Device::Gpu(info->stream->platform_specific_handle().stream, allocator)
                 : nullptr;

@@ -5,6 +5,7 @@
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/framework/shape_inference.h"
 #include "tensorflow/core/lib/monitoring/collection_registry.h"
+#include "tensorflow/core/platform/unbounded_work_queue.h"
 #include "tftrt_ext/ops/cuda/waiter.h"
 #include "tftrt_ext/ops/original_ops.h"
 #include "tftrt_ext/ops/tf_bridge.h"
@@ -39,6 +40,8 @@ class KernelRequest final : public Request {
   KernelRequest(tf::OpKernelContext* context, const Segment& segment, Device& on,
                 OriginalOps& original_ops)
       : context_(context), original_ops_(original_ops), outputs_(segment.outputs.size() + 1) {
+    is_round_trip = original_ops.is_moved();
+    if (is_round_trip) on_device_.resize(outputs_.size());
     for (int i = 0; i < context->num_inputs(); ++i) {
       const tf::Tensor& input = context->input(i);
       for (int axis = 0; axis < input.dims(); ++axis) dims_.push_back(input.dim_size(axis));
@@ -50,7 +53,8 @@ class KernelRequest final : public Request {
       const int index = i + (binding.is_shape ? original_ops.extra_inputs() : 0);
       while (next < index) dims += context->input(next++).dims();
       const tf::Tensor& input = context->input(index);
-      const bool on_host = !on.is_gpu() || context->input_memory_type(index) == tf::HOST_MEMORY;
+      const bool on_host =
+          is_round_trip || !on.is_gpu() || context->input_memory_type(index) == tf::HOST_MEMORY;
       inputs_.push_back({binding.name.c_str(), input.data(), dims, input.dims(), binding.dtype,
                          binding.is_shape, on_host});
     }
@@ -59,39 +63,59 @@ class KernelRequest final : public Request {
   }
 
   bool AllocateOutput(size_t index, const int64_t* dims, int rank, void** data) override {
-    tf::TensorShape shape;
-    if (index >= outputs_.size() ||
-        !tf::TensorShape::BuildTensorShape(absl::MakeConstSpan(dims, rank), &shape).ok() ||
-        !Allocate(
-            index + 1 < outputs_.size() ? context_->expected_output_dtype(index + 1) : tf::DT_FLOAT,
-            shape, &outputs_[index])) {
-      return false;
-    }
-    *data = outputs_[index].data();
+    if (!AllocateResult(index, dims, rank, data)) return false;
+    if (!is_round_trip) return true;
+    return (*data = on_device_[index] = AllocateTemporary(outputs_[index].TotalBytes()));
+  }
+
+  bool AllocateHostOutput(size_t index, const int64_t* dims, int rank, void** data) override {
+    if (!is_round_trip || !AllocateResult(index, dims, rank, data)) return false;
+    on_device_[index] = nullptr;
     return true;
   }
 
   void* AllocateTemporary(size_t size) override {
-    tf::Tensor& tensor = temporaries_.emplace_back();
-    const tf::TensorShape shape({static_cast<int64_t>(size)});
-    return Allocate(tf::DT_UINT8, shape, &tensor) ? tensor.data() : nullptr;
+    return temporaries_.emplace_back(device->AllocateQueued(size), Device::Free{device}).get();
   }
 
   // Its dimensions last until the next call.
   TftrtTensor Output(size_t index) override {
     const tf::Tensor& output = outputs_[index];
     output_dims_ = output.shape().dim_sizes();
-    return {"",    output.data(),    output_dims_.data(), output.dims(), ToOnnx(output.dtype()),
-            false, !device->is_gpu()};
+    void* staged = is_round_trip ? on_device_[index] : nullptr;
+    const bool on_host = !device->is_gpu() || (is_round_trip && !staged);
+    return {"",
+            staged ? staged : output.data(),
+            output_dims_.data(),
+            output.dims(),
+            ToOnnx(output.dtype()),
+            false,
+            on_host};
   }
 
   Reference RunOriginalOps(std::vector<HostTensor>* outputs) override {
-    const absl::Status status = original_ops_.Run(context_, *device, outputs);
-    if (status.ok()) return Reference::kGiven;
-    error = status.message();
-    const bool lacks_kernel = absl::IsUnimplemented(status) || absl::IsNotFound(status) ||
-                              error.find("only supports NHWC") != std::string::npos;
-    return lacks_kernel ? Reference::kUnrunnable : Reference::kRefused;
+    std::vector<tf::Tensor> results;
+    const absl::Status status = original_ops_.Run(context_, *device, &results);
+    if (!status.ok()) {
+      error = status.message();
+      const bool lacks_kernel = absl::IsUnimplemented(status) || absl::IsNotFound(status) ||
+                                error.find("only supports NHWC") != std::string::npos;
+      return lacks_kernel ? Reference::kUnrunnable : Reference::kRefused;
+    }
+    for (const tf::Tensor& result : results) {
+      const auto dims = result.shape().dim_sizes();
+      outputs->push_back(
+          {ToOnnx(result.dtype()), {dims.begin(), dims.end()}, std::string(result.tensor_data())});
+    }
+    return Reference::kGiven;
+  }
+
+  // Takes the place of the graph's fallback, which would run on the host with the node.
+  absl::Status SetOutputsFromOriginalOps() {
+    std::vector<tf::Tensor> results;
+    TF_RETURN_IF_ERROR(original_ops_.Run(context_, *device, &results));
+    for (size_t i = 0; i < results.size(); ++i) context_->set_output(i + 1, std::move(results[i]));
+    return absl::OkStatus();
   }
 
   // Outputs are set only now, since a request can still fail after they are allocated.
@@ -99,6 +123,8 @@ class KernelRequest final : public Request {
     for (size_t i = 0; i + 1 < outputs_.size(); ++i) {
       if (!answered) {
         outputs_[i] = tf::Tensor(context_->expected_output_dtype(i + 1));
+      } else if (is_round_trip) {
+        if (on_device_[i]) TF_RETURN_IF_ERROR(Download(on_device_[i], &outputs_[i]));
       } else if (device->is_gpu() && context_->output_memory_type(i + 1) == tf::HOST_MEMORY) {
         TF_RETURN_IF_ERROR(MoveToHost(&outputs_[i]));
       }
@@ -114,19 +140,33 @@ class KernelRequest final : public Request {
     pinned.set_gpu_compatible(true);
     tf::Tensor copy;
     TF_RETURN_IF_ERROR(context_->allocate_temp(tensor->dtype(), tensor->shape(), &copy, pinned));
-    Device::Scope scope(*device);
-    if (!device->Download(copy.data(), tensor->data(), tensor->TotalBytes())) {
-      return absl::InternalError("cannot read an engine's output from the GPU");
-    }
+    TF_RETURN_IF_ERROR(Download(tensor->data(), &copy));
     *tensor = std::move(copy);
     return absl::OkStatus();
   }
 
-  bool Allocate(tf::DataType dtype, const tf::TensorShape& shape, tf::Tensor* tensor) {
+  absl::Status Download(const void* from, tf::Tensor* to) {
+    Device::Scope scope(*device);
+    return device->Download(to->data(), from, to->TotalBytes())
+               ? absl::OkStatus()
+               : absl::InternalError("cannot read an engine's output from the GPU");
+  }
+
+  // On the node's own device.
+  bool AllocateResult(size_t index, const int64_t* dims, int rank, void** data) {
+    if (index >= outputs_.size()) return false;
+    const bool is_guard = index + 1 == outputs_.size();
+    const tf::DataType dtype = is_guard ? tf::DT_FLOAT : context_->expected_output_dtype(index + 1);
     // Falling back at once is better than the allocator's ten seconds of waiting for room.
     tf::AllocationAttributes attributes;
     attributes.retry_on_failure = false;
-    return context_->allocate_temp(dtype, shape, tensor, {}, attributes).ok();
+    tf::TensorShape shape;
+    if (!tf::TensorShape::BuildTensorShape(absl::MakeConstSpan(dims, rank), &shape).ok() ||
+        !context_->allocate_temp(dtype, shape, &outputs_[index], {}, attributes).ok()) {
+      return false;
+    }
+    *data = outputs_[index].data();
+    return true;
   }
 
   tf::OpKernelContext* const context_;
@@ -135,7 +175,9 @@ class KernelRequest final : public Request {
   absl::InlinedVector<int64_t, 128> dims_;
   absl::InlinedVector<TftrtTensor, 32> inputs_;
   absl::InlinedVector<tf::Tensor, 32> outputs_;  // The last is for the guard.
-  absl::InlinedVector<tf::Tensor, 8> temporaries_;
+  // Where a round trip that found no lane has the engine write each output first.
+  absl::InlinedVector<void*, 32> on_device_;
+  absl::InlinedVector<Device::Memory, 8> temporaries_;
 };
 
 class EngineOp final : public SegmentKernel<tf::AsyncOpKernel> {
@@ -153,22 +195,26 @@ class EngineOp final : public SegmentKernel<tf::AsyncOpKernel> {
     const tf::MemoryTypeVector& places = output_memory_types();
     std::string ignored;
     const std::shared_ptr<Node> node = FindNode(key(), &ignored);
-    is_async_ = device().is_gpu() && (!node || node->segment().has_guard) &&
-                std::count(places.begin(), places.end(), tf::HOST_MEMORY) == 1;
+    is_async_ = original_ops_.is_moved() ||
+                (device().is_gpu() && (!node || node->segment().has_guard) &&
+                 std::count(places.begin(), places.end(), tf::HOST_MEMORY) == 1);
   }
 
-  // What follows an asynchronous kernel starts on another thread, so it is one only for a guard.
+  // What follows an asynchronous kernel starts on another thread, so it is one only if it waits.
   tf::AsyncOpKernel* AsAsync() override { return is_async_ ? this : nullptr; }
 
-  void Compute(tf::OpKernelContext* context) override {
-    std::shared_ptr<Node> node;
-    OP_REQUIRES_OK(context, GetNode(&node));
-    KernelRequest request(context, node->segment(), device(), original_ops_);
-    request.checks = checks_;
-    Finish(context, request, node->Run(request));
-  }
+  // `OP_REQUIRES` would end the process in an asynchronous kernel.
+  void Compute(tf::OpKernelContext* context) override { context->SetStatus(Answer(context)); }
 
   void ComputeAsync(tf::OpKernelContext* context, DoneCallback done) override {
+    if (original_ops_.is_moved()) {
+      static auto& threads =
+          *new tf::UnboundedWorkQueue(tf::Env::Default(), "tftrt_ext_round_trip");
+      return threads.Schedule([this, context, done = std::move(done)] {
+        Compute(context);
+        done();
+      });
+    }
     std::shared_ptr<Node> node;
     OP_REQUIRES_OK_ASYNC(context, GetNode(&node), done);
     auto request =
@@ -176,7 +222,7 @@ class EngineOp final : public SegmentKernel<tf::AsyncOpKernel> {
     request->checks = checks_;
     request->can_wait = true;
     if (const Node::Outcome outcome = node->Run(*request); outcome != Node::Outcome::kPending) {
-      Finish(context, *request, outcome);
+      context->SetStatus(Finish(context, *request, outcome));
       return done();
     }
     const void* guard = request->pending_guard;
@@ -184,7 +230,7 @@ class EngineOp final : public SegmentKernel<tf::AsyncOpKernel> {
                   [this, context, node = std::move(node), request = std::move(request),
                    done = std::move(done)](std::optional<float> value) mutable {
                     const Reason reason = value ? ReasonOfGuard(*value) : Reason::kRunFailed;
-                    Finish(context, *request, node->Conclude(*request, reason));
+                    context->SetStatus(Finish(context, *request, node->Conclude(*request, reason)));
                     request.reset();
                     node.reset();  // The caller may unload the model as soon as it has its answer.
                     done();
@@ -192,12 +238,21 @@ class EngineOp final : public SegmentKernel<tf::AsyncOpKernel> {
   }
 
  private:
-  void Finish(tf::OpKernelContext* context, KernelRequest& request, Node::Outcome outcome) const {
-    OP_REQUIRES(context, outcome != Node::Outcome::kError,
-                absl::FailedPreconditionError(request.error));
+  absl::Status Answer(tf::OpKernelContext* context) {
+    std::shared_ptr<Node> node;
+    TF_RETURN_IF_ERROR(GetNode(&node));
+    KernelRequest request(context, node->segment(), device(), original_ops_);
+    request.checks = checks_;
+    return Finish(context, request, node->Run(request));
+  }
+
+  absl::Status Finish(tf::OpKernelContext* context, KernelRequest& request,
+                      Node::Outcome outcome) const {
+    if (outcome == Node::Outcome::kError) return absl::FailedPreconditionError(request.error);
     const bool answered = outcome == Node::Outcome::kAnswered;
-    context->set_output(0, answered ? one_ : zero_);
-    OP_REQUIRES_OK(context, request.SetOutputs(answered));
+    context->set_output(0, answered || request.is_round_trip ? one_ : zero_);
+    return !answered && request.is_round_trip ? request.SetOutputsFromOriginalOps()
+                                              : request.SetOutputs(answered);
   }
 
   bool Matches(const Segment& segment) const override {

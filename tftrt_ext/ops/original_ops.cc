@@ -18,9 +18,8 @@ namespace {
 constexpr char kFunction[] = "_original_ops";
 constexpr char kArguments[] = "_original_arguments";
 constexpr char kExtraInputs[] = "_extra_inputs";
-constexpr char kEngineOp[] = "TftrtExt>TRTEngineOp";
 
-// The caller holds one of TensorFlow's threads, and there may be no other.
+// For a caller that holds one of TensorFlow's threads, since there may be no other.
 void RunOnOwnThread(std::function<void()> work) {
   static auto* const pool = new tf::thread::ThreadPool(tf::Env::Default(), "tftrt_ext_check", 2);
   pool->Schedule(std::move(work));
@@ -152,6 +151,7 @@ OriginalOps::OriginalOps(const tf::NodeDef& node) {
   const tf::AttrValue* function = tf::AttrSlice(node).Find(kFunction);
   if (function && tf::TryGetNodeAttr(node, kArguments, &arguments_)) function_ = function->func();
   tf::TryGetNodeAttr(node, kExtraInputs, &extra_inputs_);
+  tf::TryGetNodeAttr(node, kEngineDevice, &target_);
 }
 
 OriginalOps::~OriginalOps() {
@@ -172,7 +172,7 @@ absl::Status OriginalOps::Instantiate(tf::OpKernelContext* context, Library::Han
   // TensorFlow places the ops, and moves their arguments and results from and to the host.
   Library::InstantiateOptions options;
   std::string host;
-  options.target = library->device()->name();
+  options.target = is_moved() ? target_ : library->device()->name();
   TF_RETURN_IF_ERROR(tf::DeviceNameUtils::DeviceNameToCpuDeviceName(options.target, &host));
   options.is_multi_device_function = true;
   options.input_devices.assign(arguments_.size(), host);
@@ -186,16 +186,16 @@ absl::Status OriginalOps::Instantiate(tf::OpKernelContext* context, Library::Han
 }
 
 absl::Status OriginalOps::Run(tf::OpKernelContext* context, const Device& device,
-                              std::vector<HostTensor>* outputs) {
+                              std::vector<tf::Tensor>* results) {
   Library::Handle handle;
   TF_RETURN_IF_ERROR(Instantiate(context, &handle));
-  std::vector<tf::Tensor> arguments, results;
+  std::vector<tf::Tensor> arguments;
   for (const int32_t index : arguments_) {
     if (index < 0 || index >= context->num_inputs()) {
       return absl::InternalError("the node lacks an input of its original ops");
     }
     const tf::Tensor& input = context->input(index);
-    if (!device.is_gpu() || context->input_memory_type(index) == tf::HOST_MEMORY) {
+    if (is_moved() || !device.is_gpu() || context->input_memory_type(index) == tf::HOST_MEMORY) {
       arguments.push_back(input);
       continue;
     }
@@ -209,22 +209,16 @@ absl::Status OriginalOps::Run(tf::OpKernelContext* context, const Device& device
   // They get no part in this step's cancellation, so that their errors do not end the request.
   Library::Options options;
   std::function<void(std::function<void()>)> runner = RunOnOwnThread;
-  options.runner = &runner;
+  options.runner = is_moved() ? context->runner() : &runner;
   absl::Status status;
   absl::Notification finished;
-  context->function_library()->Run(options, handle, arguments, &results,
+  context->function_library()->Run(options, handle, arguments, results,
                                    [&](const absl::Status& outcome) {
                                      status = outcome;
                                      finished.Notify();
                                    });
   finished.WaitForNotification();
-  TF_RETURN_IF_ERROR(status);
-  for (const tf::Tensor& result : results) {
-    const auto dims = result.shape().dim_sizes();
-    outputs->push_back(
-        {ToOnnx(result.dtype()), {dims.begin(), dims.end()}, std::string(result.tensor_data())});
-  }
-  return absl::OkStatus();
+  return status;
 }
 
 }  // namespace tftrt_ext

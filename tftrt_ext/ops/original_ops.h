@@ -1,4 +1,4 @@
-// Lets an engine node run its original ops, to check an engine against them.
+// Lets an engine node run its original ops: to check an engine, and on the host as its fallback.
 
 #ifndef TFTRT_EXT_OPS_ORIGINAL_OPS_H_
 #define TFTRT_EXT_OPS_ORIGINAL_OPS_H_
@@ -23,9 +23,12 @@ class OriginalOps {
   // How many of the last tensors in the op's list `inputs` only the original ops read.
   int extra_inputs() const { return extra_inputs_; }
 
-  // Waits for them.
+  // Whether the node was moved to the host from the device of its engines and original ops.
+  bool is_moved() const { return !target_.empty(); }
+
+  // Waits for them. The results are on the host.
   absl::Status Run(tf::OpKernelContext* context, const Device& device,
-                   std::vector<HostTensor>* outputs);
+                   std::vector<tf::Tensor>* results);
 
  private:
   using Library = tf::FunctionLibraryRuntime;
@@ -35,6 +38,7 @@ class OriginalOps {
   tf::NameAttrList function_;
   std::vector<int32_t> arguments_;  // The op's input for each.
   int32_t extra_inputs_ = 0;
+  std::string target_;
 
   // A session shares a stateful kernel among its libraries, and may destroy those first.
   std::mutex mutex_;

@@ -16,7 +16,11 @@ namespace tftrt_ext {
 
 namespace tf = ::tensorflow;
 
-// The runtime's device for the one that a kernel is placed on.
+inline constexpr char kEngineOp[] = "TftrtExt>TRTEngineOp";
+// On an engine node that was moved to the host, it names the device on which its engines run.
+inline constexpr char kEngineDevice[] = "_engine_device";
+
+// The runtime's device for the one that a kernel is placed on, or that `kEngineDevice` names.
 absl::Status GetDevice(tf::OpKernelConstruction* construction, Device** device);
 
 inline tf::DataType FromOnnx(int32_t dtype) {

@@ -11,11 +11,6 @@
 namespace tftrt_ext {
 
 struct Value {
-  struct Free {
-    void operator()(void* memory) const { place->DeallocateQueued(memory); }
-    const Device* place;
-  };
-
   TftrtTensor View() {
     return {"", data, dims.data(), int32_t(dims.size()), dtype, false, on_host};
   }
@@ -24,7 +19,7 @@ struct Value {
   std::vector<int64_t> dims;
   int32_t dtype = 0;
   bool on_host = true;
-  std::unique_ptr<void, Free> owned{nullptr, {}};  // Null for what the caller lends.
+  Device::Memory owned{nullptr, {}};  // Null for what the caller lends.
 };
 
 // Values are numbered: first the caller's, then the outputs of each step in turn.

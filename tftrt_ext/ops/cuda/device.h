@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <unordered_map>
@@ -21,6 +22,13 @@ class Device {
     void* (*allocate)(void* self, size_t size);  // Null when there is no room.
     void (*deallocate)(void* self, void* memory);
   };
+
+  struct Free {
+    void operator()(void* memory) const { place->DeallocateQueued(memory); }
+    const Device* place;
+  };
+  // Owns what `AllocateQueued` gave.
+  using Memory = std::unique_ptr<void, Free>;
 
   // What TensorRT asks of scratch memory and of its own allocations.
   static constexpr size_t kAlignment = 512;
