@@ -715,6 +715,20 @@ INDEXING = [
         IMAGE,
         INDICES,
     ),
+    Case(
+        "GatherV2 batched, with indices that repeat along the batch",
+        lambda x: [
+            tf.gather(
+                x,
+                tf.broadcast_to(i, [*tf.unstack(tf.shape(x))[:count], 2]),
+                axis=axis,
+                batch_dims=count,
+            )
+            for i in ([1, 0], tf.range(tf.shape(x)[1])[:, None] % 2 * [1, 0])
+            for count, axis in ((2, 2), (2, 3))
+        ],
+        IMAGE,
+    ),
     Case("GatherV2 out of range", tf.gather, Tensor("5 2"), OUTSIDE, reference=_zeros_outside),
     Case(
         "Gather",

@@ -179,6 +179,27 @@ def test_small_tensors_share_a_watch_that_misses_none(tmp_path):
         )
 
 
+def test_a_bias_that_is_a_product_with_positions_is_not_watched_and_hides_no_overflow(tmp_path):
+    table = tf.Variable(nets.normal(1, 16, 15, seed=2) * 8)
+
+    def attention(x):
+        x, places = x[None], tf.range(8)
+        distances = tf.broadcast_to(places[:, None] - places + 7, [1, 8, 8])
+        bias = tf.gather(x @ (table + tf.reduce_mean(x) / 1e4), distances, batch_dims=2)
+        return tf.nn.softmax(tf.matmul(x / 4e3, x, transpose_b=True) + bias / 16)[0]
+
+    spec = tf.TensorSpec([8, 16], name="x")
+    source = support.save_function(tmp_path / "m", lambda x: {"y": attention(x)}, spec, table=table)
+    model = support.convert(source, [ROWS], precision_mode="FP16", overflow_guard=False)
+    graph = support.segments_of(model)[0].variants["strong"].model
+    found = [watch.value for watch in placement.watches(graph, "FP16", (), is_typed=True)]
+    assert all(x.is_graph_output() or x.shape[-2:] not in ((8, 8), (8, 15)) for x in found)
+    model = support.convert(source, [ROWS], precision_mode="FP16")
+    support.assert_same_on_engines(source, model, [ROWS], atol=0.02)
+    if not tf.config.list_physical_devices("GPU"):
+        falls_back(source, model, ROWS * 1500, "overflow")
+
+
 def test_a_deep_network_is_watched_only_at_its_ends(tmp_path):
     def network(x):
         for activation in (tf.nn.relu, tf.nn.gelu, tf.nn.silu) * 2:

@@ -94,6 +94,8 @@ class Propagation:
                 self.fused.update(_back_to_dense_layer(operand(node, 0)))
             if node.op_type == "Softmax" and (path := _back_to_product(operand(node, 0))):
                 self.scores.update(path)
+                for total in filter(None, (made_by(value, "Add") for value in path)):
+                    self.scores.update(y for x in operands(total) for y in _back_from_bias(x))
 
     def effect(self, node: ir.Node, index: int, kind: Kind) -> Effect | None:
         op, result, is_nan = node.op_type, node.outputs[0], kind in NANS
@@ -157,6 +159,24 @@ def _back_to_product(value: ir.Value, depth: int = 8) -> list[ir.Value]:
         paths = (_back_to_product(x, depth - 1) for x in operands(node))
         return next(([*path, value] for path in paths if path), [])
     return []
+
+
+def _back_from_bias(value: ir.Value, depth: int = 12) -> list[ir.Value]:
+    """Return the tensors by which further products reach the scores and nothing else.
+
+    DeBERTa's bias is the sum of two, of queries and of keys with relative positions.
+    """
+    if not depth or not only_consumer(value):
+        return []
+    if node := made_by(value, "MatMul"):
+        return [value] if weights_of(node) is None else []
+    if node := made_by(value, "Add", "Where"):
+        sources = operands(node)
+    else:
+        node = made_by(value, "Cast", "Div", "Gather", "Transpose", *RESHAPES)
+        sources = operands(node)[:1] if node else []
+    found = [y for x in sources for y in _back_from_bias(x, depth - 1)]
+    return [*found, value] if found else []
 
 
 def _back_to_dense_layer(value: ir.Value, depth: int = 3) -> list[ir.Value]:

@@ -72,6 +72,15 @@ def _zero_outside(y: Value, valid: Sequence[Value | None], trailing: int) -> Val
     return where(layout.reshape(mask, (*mask.shape, *[1] * trailing)), y, 0)
 
 
+def _without_repeats(index: Value, batch_dims: int) -> tuple[Value, int]:
+    """Drop and count the first batch axes along which indices repeat, as relative positions do."""
+    if index.op != "Expand":
+        return index, 0
+    core = layout.with_rank(index.operand(), index.rank)
+    shared = next((axis for axis in range(batch_dims) if core.shape[axis] != 1), batch_dims)
+    return layout.expand(layout.reshape(core, core.shape[shared:]), index.shape[shared:]), shared
+
+
 def gather_batched(x: Value, indices: Value, axis: int, batch_dims: int) -> Value:
     batch_dims += indices.rank if batch_dims < 0 else 0
     index, valid = _guard(indices, x.shape[axis])
@@ -79,14 +88,15 @@ def gather_batched(x: Value, indices: Value, axis: int, batch_dims: int) -> Valu
     if not batch_dims:
         return _zero_outside(arrays.take(x, index, axis), [valid], trailing)
     x.graph.require_equal(x.shape[:batch_dims], indices.shape[:batch_dims])
-    # Merge the batch axes with the indexed one, and offset each batch entry's indices.
-    batch, between = x.shape[:batch_dims], range(batch_dims, axis)
+    # Merge the other batch axes with the indexed one, and offset each batch entry's indices.
+    index, shared = _without_repeats(index, batch_dims)
+    batch, between = x.shape[shared:batch_dims], range(batch_dims, axis)
     moved = layout.transpose(x, [*range(batch_dims), axis, *between, *range(axis + 1, x.rank)])
-    count = dims.product(batch)
-    flat = layout.reshape(moved, [count * x.shape[axis], *moved.shape[batch_dims + 1 :]])
+    count, rest = dims.product(batch), moved.shape[batch_dims + 1 :]
+    flat = layout.reshape(moved, [*x.shape[:shared], count * x.shape[axis], *rest])
     offsets = arrays.iota(x, count, index.dtype) * x.shape[axis]
-    index = index + layout.reshape(offsets, [*batch, *[1] * (index.rank - batch_dims)])
-    y = _zero_outside(arrays.take(flat, index, 0), [valid], flat.rank - 1)
+    index = index + layout.reshape(offsets, [*batch, *[1] * (indices.rank - batch_dims)])
+    y = _zero_outside(arrays.take(flat, index, shared), [valid], len(rest))
     rank, end = indices.rank, indices.rank + len(between)
     order = [*range(batch_dims), *range(rank, end), *range(batch_dims, rank), *range(end, y.rank)]
     return layout.transpose(y, order)
