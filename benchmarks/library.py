@@ -361,12 +361,19 @@ def _run_pooled(model: Any, x: dict) -> tuple[Any, Any]:
     return states, tf.reduce_sum(states * shown, 1) / tf.reduce_sum(shown, 1)
 
 
+def anchor_cells(count: int) -> np.ndarray:
+    """Each anchor's row and column. Boxes at one place would leave fewer than 100 detections, and
+    rounding would decide how many."""
+    cells = np.arange(count) // 6
+    return np.stack(np.divmod(cells, round((count / 6) ** 0.5)), -1).astype("float32")
+
+
 def _run_detector(model: Any, x: dict) -> tuple[Any, Any]:
     """Gives the scores of 100 detections. Unlike their boxes, they survive a swap of near ties."""
     import tensorflow as tf
 
     anchors = tf.cast(model(x["images"], training=False), tf.float32)
-    corners = anchors[:, :, None, :2]
+    corners = anchors[:, :, None, :2] + anchor_cells(anchors.shape[1])[:, None]
     boxes = tf.concat([corners, corners + anchors[:, :, None, 2:4]], -1)
     return (tf.image.combined_non_max_suppression(boxes, anchors[..., 4:], 100, 100)[1],) * 2
 

@@ -66,11 +66,12 @@ def _suppressed(anchors):
     """The scores of each image's 100 best detections, as torchvision's own detectors find them."""
     import torchvision
 
-    boxes = torch.cat([anchors[..., :2], anchors[..., :2] + anchors[..., 2:4]], -1)
+    corners = anchors[..., :2] + anchors.new_tensor(library.anchor_cells(anchors.shape[1]))
+    boxes = torch.cat([corners, corners + anchors[..., 2:4]], -1)
     classes = torch.arange(20, device=anchors.device).repeat(anchors.shape[1])
     best = anchors.new_zeros(len(anchors), 100)
-    for row, corners, scores in zip(best, boxes, anchors[..., 4:].flatten(1), strict=True):
-        kept = torchvision.ops.batched_nms(corners.repeat_interleave(20, 0), scores, classes, 0.5)
+    for row, own, scores in zip(best, boxes, anchors[..., 4:].flatten(1), strict=True):
+        kept = torchvision.ops.batched_nms(own.repeat_interleave(20, 0), scores, classes, 0.5)
         row[: len(kept)] = scores[kept[:100]]
     return best
 
