@@ -38,7 +38,14 @@ class Original(Function):
         self.waited(2)  # It neither compiles nor records, and its answers meet every shape.
 
 
-class Converted(Function):
+class OnLanes(Runner):
+    def warm_up(self):
+        """Each lane records its own CUDA graph for each shape, as peers compile for each bucket."""
+        self.concurrent(5 * self.clients * (1 + len(self.requests)))
+        super().warm_up()
+
+
+class Converted(Function, OnLanes):
     """The counters are the whole process's, so it keeps what its own calls add to them."""
 
     def __init__(self, *arguments):
@@ -67,11 +74,6 @@ class Converted(Function):
 class Loaded(Converted):
     """`tftrt_ext.load` takes and gives NumPy arrays, so every call waits."""
 
-    def warm_up(self):
-        """Each lane records its own CUDA graph for each shape, as peers compile for each bucket."""
-        self.concurrent(5 * self.clients * (1 + len(self.requests)))
-        super().warm_up()
-
     def placed(self, batch):
         return batch
 
@@ -82,7 +84,7 @@ class Loaded(Converted):
         return self.round_trip(request)
 
 
-class FromCpp(Runner):
+class FromCpp(OnLanes):
     def __init__(self, folder, batches):
         from serving.loader import Loader
 
