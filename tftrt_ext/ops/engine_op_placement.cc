@@ -7,7 +7,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "absl/strings/match.h"
 #include "tensorflow/core/common_runtime/optimization_registry.h"
 #include "tensorflow/core/graph/graph.h"
 #include "tftrt_ext/ops/original_ops.h"
@@ -94,8 +93,8 @@ bool ServesEngine(const tf::Node& node) {
   if (name == "NoOp" || name == "IdentityN" || name == "TftrtExt>BundleHandle") return true;
   if (name == "Neg") return node.input_type(0) == tf::DT_INT32;
   // Python's loader puts a prefix before a function's name.
-  return absl::StrContains(name, "tftrt_fallback") || absl::StrContains(name, "tftrt_else") ||
-         absl::StrContains(name, "tftrt_engine");
+  const auto has = [&](const char* part) { return name.find(part) != std::string::npos; };
+  return has("tftrt_fallback") || has("tftrt_else") || has("tftrt_engine");
 }
 
 bool IsUnread(const tf::Node& node) {
