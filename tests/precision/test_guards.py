@@ -200,6 +200,24 @@ def test_a_bias_that_is_a_product_with_positions_is_not_watched_and_hides_no_ove
         falls_back(source, model, ROWS * 1500, "overflow")
 
 
+def test_a_tensor_that_is_read_in_several_layouts_is_watched_once(tmp_path):
+    def in_two_layouts(x):
+        heads = tf.transpose(tf.reshape(x @ A, [-1, 4, 4]), [0, 2, 1])
+        views = tf.reshape(heads, [-1, 16]), tf.reshape(heads / 2, [-1, 2, 8])
+        return tf.argmax(views[0], -1, "int32")[:, None] + tf.argmax(views[1], -1, "int32")
+
+    source = saved(tmp_path, in_two_layouts)
+    model = support.convert(source, [ROWS], precision_mode="FP16", overflow_guard=False)
+    graph = support.segments_of(model)[0].variants["strong"].model
+    found = placement.watches(graph, "FP16", (), is_typed=True)
+    inner = [watch.value.shape[1:] for watch in found if not watch.value.is_graph_input()]
+    assert [shape for shape in inner if np.prod(shape) == 16] == [(16,)]
+    model = support.convert(source, [ROWS], precision_mode="FP16")
+    support.assert_same_on_engines(source, model, [ROWS])
+    if not tf.config.list_physical_devices("GPU"):
+        falls_back(source, model, ROWS * 8000, "overflow")
+
+
 def test_a_deep_network_is_watched_only_at_its_ends(tmp_path):
     def network(x):
         for activation in (tf.nn.relu, tf.nn.gelu, tf.nn.silu) * 2:

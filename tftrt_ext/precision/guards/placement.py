@@ -17,6 +17,7 @@ from tftrt_ext.precision.editing import (
     COMPARISONS,
     FLOAT,
     FLOAT16,
+    RESHAPES,
     constant,
     consumers,
     made_by,
@@ -104,8 +105,11 @@ class _Placement:
                 continue
             shown[value], safe[value] = self._backward(value, shown, safe)
             present = kinds[value] | self._saturates_for_readers(value)
-            is_inner = value in self._propagation.scores or value in self._propagation.fused
-            if is_inner or not present & ~safe[value]:
+            if (
+                self._is_inner(value)
+                or not present & ~safe[value]
+                or self._has_shared_source(value)
+            ):
                 continue
             # A model tells -0 from 0 by comparing its reciprocal, which is then infinite.
             is_compared = all(node.op_type in COMPARISONS for node, _ in consumers(value))
@@ -117,6 +121,24 @@ class _Placement:
                 found.append(Watch(value, None, self._is_wide(value)))
                 shown[value], safe[value] = shown[value] | NANS, safe[value] | NANS
         return found
+
+    def _is_inner(self, value: ir.Value) -> bool:
+        return value in self._propagation.scores or value in self._propagation.fused
+
+    def _has_shared_source(self, value: ir.Value) -> bool:
+        """Say whether it only rearranges or shrinks a tensor that is read in several layouts.
+
+        One watch on that tensor then stands for all of them, and has nothing to transpose.
+        """
+        is_shared = len(consumers(value)) > 1
+        while node := made_by(value, "Div", "Transpose", *RESHAPES):
+            value = operand(node, 0)
+            may_grow = node.op_type == "Div" and not abs(scalar(operand(node, 1))) >= 1
+            if may_grow or self._is_inner(value):
+                return False
+            if is_shared or len(consumers(value)) > 1:
+                return True
+        return False
 
     def _forward(self, watched: Collection[ir.Value]) -> dict[ir.Value, Kind]:
         """Return what each tensor may hold in a request that the watched inputs let pass."""
