@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import tftrt_ext
 from serving.loader import Loader, LoaderError
 from tests import nets, support
 from tests.runtime.test_checks import ROWS, planted
@@ -100,6 +101,13 @@ def test_the_original_ops_answer_and_raise_as_they_would_from_the_graph(models, 
     monkeypatch.setenv(STRICT, "false")
     with pytest.raises(tf.errors.FailedPreconditionError, match="overflow"):
         signature(**on_host(overflowing))
+
+
+def test_load_gives_the_fallbacks_tensors_on_its_device(device, models):
+    with tftrt_ext.load(models[1], as_tensors=True) as model, support.counting() as counts:
+        outputs = model(**on_host(texts(20)))
+    assert counts.fallback_reasons == {"no_profile": 1} and places(outputs) == {device}
+    assert_right(outputs, texts(20), models[0])
 
 
 def test_a_node_that_stays_on_its_device_raises_in_strict_mode(device, models, monkeypatch):

@@ -27,7 +27,8 @@ class ThroughTensorFlow:
     def __call__(self, inputs: Sequence[Any]) -> Results:
         with tf.device(self._device):
             outputs = self._function([_tensor(value) for value in inputs])
-        return outputs if self._as_tensors else {k: _array(v) for k, v in outputs.items()}
+            convert = _on_current_device if self._as_tensors else _array
+            return {name: convert(value) for name, value in outputs.items()}
 
 
 class Direct:
@@ -66,6 +67,13 @@ def _tensor(value: Any) -> Any:
     if not isinstance(value, np.ndarray):
         return value
     return tf.constant(value, tf.string if value.dtype == object else None)
+
+
+def _on_current_device(value: Any) -> Any:
+    """Bring back an output of an engine node that was moved to the host."""
+    return (
+        tf.identity(value) if isinstance(value, tf.Tensor) and value.dtype != tf.string else value
+    )
 
 
 def _array(value: Any) -> Any:
