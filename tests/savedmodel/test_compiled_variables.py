@@ -31,6 +31,8 @@ def test_a_compiled_variable_refuses_to_change_and_others_still_do(tmp_path):
         lambda: model.kernel.assign(-kernel),
         lambda: model.kernel.assign_sub(kernel),
         lambda: model.kernel[0].assign(kernel[1]),
+        lambda: tf1.scatter_update(model.kernel, [0], kernel[1:2]),
+        lambda: tf1.scatter_nd_add(model.kernel, [[0, 0]], [1.0]),
         lambda: tf.train.Checkpoint(kernel=model.kernel).read(other),
         lambda: tf.compat.v1.train.GradientDescentOptimizer(0).apply_gradients(
             [(kernel, model.kernel)]
@@ -38,6 +40,7 @@ def test_a_compiled_variable_refuses_to_change_and_others_still_do(tmp_path):
     ):
         with pytest.raises(tftrt_ext.StateError, match="compiled into an engine"):
             change()
+    np.testing.assert_array_equal(model.kernel, kernel)
     model.label.assign(8)
     assert support.call(model, ROWS)["label"] == b"8"
 

@@ -53,6 +53,8 @@ class CompiledVariable(UninitializedVariable):
         """Stop the optimizers that write through the handle. Each applies this in every step."""
         return self._refuse
 
+    # `tf.compat.v1.scatter_update` and its kin look this up, and then write through the handle.
+    _lazy_read = property(_refuse)
     assign = assign_add = assign_sub = _strided_slice_assign = batch_scatter_update = _refuse
     scatter_add = scatter_sub = scatter_mul = scatter_div = scatter_update = _refuse
     scatter_max = scatter_min = scatter_nd_max = scatter_nd_min = _refuse
