@@ -24,7 +24,7 @@ import onnx_ir as ir
 
 from tftrt_ext.core.graph import PROVEN_PEAK
 from tftrt_ext.precision import layers
-from tftrt_ext.precision.attention import dead_rows, masks
+from tftrt_ext.precision.attention import dead_rows, masks, position_bias
 from tftrt_ext.precision.bounds import Bounds
 from tftrt_ext.precision.editing import (
     FLOAT16,
@@ -147,7 +147,9 @@ def _respell(ops: Ops, softmax: ir.Node, options: PassOptions) -> bool:
     if mask.counts is not None:
         factor = ops.Where(ops.with_rank(mask.counts, rank), factor, 0)
     result = ops.Mul(ops.cast(matmul, x.dtype), factor)
-    result = result if mask.bias is None else ops.Add(result, mask.bias)
+    if (bias := mask.bias) is not None:
+        is_far = position_bias.is_far_from_zero(terms.bias) and x.dtype != FLOAT16
+        result = ops.Add(result, position_bias.shifted(ops, bias) if is_far else bias)
     softmax.replace_input_with(
         0, result if scores.shape is None else ops.Expand(result, scores.shape)
     )

@@ -269,7 +269,7 @@ def _by_levels(
     else:
         below, lowest = ops.Sub(levels, top), math.ceil(_LOWEST / unit)
         steps = ops.cast(ops.Min(ops.Max(below, lowest), 0), like.dtype)
-        small = _shifted(ops.Mul(steps, unit))
+        small = fp32_rules.as_shifted(ops.Mul(steps, unit))
         if exceeds_half:
             small = ops.Where(ops.Less(below, lowest), ops.constant(-math.inf, like.dtype), small)
     assert mask.dtype is not None
@@ -294,17 +294,10 @@ def _in_float32(ops: Ops, mask: ir.Value, absorbing: float) -> tuple[ir.Value, .
     reduction = top.producer()
     assert reduction is not None
     reduction.metadata_props[placement.MASK] = "1"
-    below = _shifted(ops.Sub(mask, top))
+    below = fp32_rules.as_shifted(ops.Sub(mask, top))
     small = ops.Where(ops.Less(below, _LOWEST), -math.inf, ops.Clip(below, _LOWEST, 0))
     bounded = (ops.Less(ops.Abs(top), size) for size in (absorbing, _COARSE))
     return small, ops.Greater(top, -_LARGE / 2), *bounded
-
-
-def _shifted(mask: ir.Value) -> ir.Value:
-    node = mask.producer()
-    assert node is not None
-    node.metadata_props[fp32_rules.SHIFTED] = "1"
-    return mask
 
 
 def _finite(ops: Ops, mask: ir.Value) -> ir.Value:

@@ -62,6 +62,7 @@ HEADROOM = 4.0
 """Requests may exceed the calibration data by this factor before a half tensor overflows."""
 _MASK = 1e4
 _CANCELLED = 32
+_FOR_INTEGERS = "it computes with integers that 16 bits may not hold"
 _CARRIED = "a loop would add up its rounding errors"
 
 _SAFE_IN_HALF = (
@@ -342,6 +343,7 @@ def _finite_peak(array: np.ndarray) -> float:
 
 def statistics(facts: Facts) -> Pins:
     found: dict[ir.Value, str] = {}
+    scores = _before_softmaxes(facts.nodes)
     for node in facts.nodes:
         inputs = activations(node)
         if node.op_type in MATMUL_LIKE:
@@ -353,8 +355,21 @@ def statistics(facts: Facts) -> Pins:
             found |= dict.fromkeys(node.outputs, reason)
         elif reasons:
             yield node, reasons[0]
-            if len(reasons) == len(inputs) and not mixes:
+            # A softmax takes a large offset away again, and needs the digits under it.
+            is_offset = reasons[0] == _FOR_INTEGERS and node.outputs[0] in scores
+            is_small = mixes or SHIFTED in node.metadata_props
+            if (len(reasons) == len(inputs) or is_offset) and not is_small:
                 found |= dict.fromkeys(node.outputs, reasons[0])
+
+
+def _before_softmaxes(nodes: list[ir.Node]) -> set[ir.Value]:
+    """Find what softmaxes read, and the terms that it is the sum of."""
+    found: set[ir.Value] = set()
+    for node in reversed(nodes):
+        is_step = node.op_type in _LIGHT | {"Where"} and node.outputs[0] in found
+        if is_step or node.op_type in ("LogSoftmax", "Softmax"):
+            found.update(activations(node))
+    return found
 
 
 def _grows(node: ir.Node) -> bool:
@@ -368,7 +383,7 @@ def _why_statistic(node: ir.Node, facts: Facts) -> str | None:
         is_small = facts.bounds[result].peak <= (256 if facts.has_range else 2048)
         is_mask = facts.seen(result) == 1
         if source is not None and source.is_integer() and not (is_small or is_mask):
-            return "it computes with integers that 16 bits may not hold"
+            return _FOR_INTEGERS
     elif node.op_type == "ReduceMean":
         if _is_subtracted(result):
             return FOR_A_NORM
@@ -450,6 +465,13 @@ RULES = (
     *(requested, exact, out_of_range, statistics, too_small, cancellations, unknown_ops),
     *(last_steps, loops),
 )
+
+
+def as_shifted(mask: ir.Value) -> ir.Value:
+    node = mask.producer()
+    assert node is not None
+    node.metadata_props[SHIFTED] = "1"
+    return mask
 
 
 def pins(model: ir.Model) -> dict[ir.Node | ir.Value, str]:
