@@ -22,6 +22,7 @@ from tftrt_ext.precision.tensorrt_8 import (
     clips,
     explicit_types,
     fast_kernels,
+    masked_means,
     non_finite,
     workarounds,
 )
@@ -83,6 +84,7 @@ TARGETS = (
             workarounds.widen_narrow_lstms,
             attention_workarounds.scale_by_one_number,
             attention_workarounds.select_shown_scores,
+            masked_means.drop_epsilons,
             fp32_rules.pin(*fp32_rules.RULES),
             attention_workarounds.sum_for_one_query,
             attention_workarounds.expand_later_masks,
