@@ -230,6 +230,40 @@ def test_an_assert_on_an_input_is_checked_on_the_host(tmp_path, dtype, where):
                 call(bad)
 
 
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda ids: tf.reshape(ids, [-1, tf.shape(ids)[-1]]),
+        tf.transpose,
+        lambda ids: ids[..., ::-2, None],
+        lambda ids: ids[1, 1:3],
+    ],
+    ids=["reshaped", "transposed", "strided", "one row"],
+)
+def test_an_assert_on_a_rearranged_input_is_checked_on_the_host(part, tmp_path):
+    table = nets.weight(50, 8)
+
+    def serve(ids):
+        tf.debugging.assert_less(part(ids), 40, "no such word")
+        return {"y": nets.dense(tf.gather(table, ids), table[:8])}
+
+    spec = tf.TensorSpec([None, None], "int32", "ids")
+    source = support.save_function(tmp_path / "source", serve, spec, table=table)
+    good = np.arange(8, dtype="int32").reshape(2, 4)
+    model = tftrt_ext.load(support.convert(source, [good]))
+    assert model.signatures["serving_default"].is_direct
+    for place in np.ndindex(good.shape):
+        ids = good.copy()
+        ids[place] = 45
+        if np.max(part(tf.constant(ids))) == 45:
+            with pytest.raises(tf.errors.InvalidArgumentError, match="no such word"):
+                model(ids)
+        else:
+            with support.counting() as counts:
+                support.assert_close(model(ids), support.call(source, ids))
+            counts.assert_on_engines(1)
+
+
 SERVER = """
 import sys
 import numpy as np

@@ -84,7 +84,7 @@ class _Editor:
         node, graph = self._nodes[name], self._graph
         if name in self._refused or node.after or not node.is_pure:
             return False
-        is_view = node.op in roles.VIEWS or node.op == "Cast"
+        is_view = node.op in roles.VIEWS or node.op in ("Cast", "Transpose")
         return not roles.is_heavy(node) and (
             roles.is_bookkeeping(graph, node) or (is_view and roles.is_on_indices(graph, node))
         )
