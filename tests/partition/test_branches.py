@@ -1,4 +1,4 @@
-"""A branch that always goes one way does not divide an engine. Any other still chooses."""
+"""A branch that always goes one way, or only makes a mask, does not divide an engine."""
 
 import numpy as np
 import pytest
@@ -74,6 +74,16 @@ BOTH_WAYS = {
     "two dynamic dimensions": on(lambda x: size(x, 0) == size(x, 1)),
     "one of two undecided": on(lambda x: (size(x, 0) > 2) & (size(x, 1) >= 0)),
     "a size that overflows": on(lambda x: size(x, 0) * 2**29 >= 0),
+    "a quotient that one way avoids": lambda x: tf.cond(
+        size(x, 0) > 1, lambda: x / tf.cast(size(x, 0) - 1, "float32"), lambda: x
+    ),
+    "a sum that only equal sizes allow": lambda x: tf.cond(
+        size(x, 0) == size(x, 1), lambda: x + tf.transpose(x, [1, 0, 2]), lambda: x
+    ),
+    "results of two shapes": lambda x: tf.cond(
+        size(x, 0) > 2, lambda: tf.concat([x, x], 1), lambda: x
+    ),
+    "a size as the result": lambda x: x[: tf.cond(size(x, 0) > 2, lambda: 2, lambda: 1)],
     "contents": on(lambda x: tf.reduce_sum(x) > 40),
 }
 
@@ -95,6 +105,26 @@ def test_any_other_branch_chooses_in_each_request(name, tmp_path):
     converter.save(tmp_path / "out")
     assert "control flow runs in TensorFlow" in support.summary_of(converter)
     support.assert_same_on_engines(source, tmp_path / "out", DATA)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_mask_that_differs_for_one_token_is_made_in_the_engine(backend, tmp_path, monkeypatch):
+    """As the decoders of Bart and Whisper make theirs."""
+
+    def attend(x):
+        rows, steps = size(x, 0), tf.range(size(x, 1))
+        mask = tf.cond(
+            size(x, 1) > 1,
+            lambda: tf.tile(tf.where(steps <= steps[:, None], 0.0, -1e8)[None], [rows, 1, 1]),
+            lambda: tf.ones([rows, size(x, 1), size(x, 1)]),
+        )
+        weights = tf.nn.softmax(x @ tf.transpose(x, [0, 2, 1]) + mask)
+        return weights @ x + mask[:, :, :1]  # The last term shows which way was taken.
+
+    use(backend, monkeypatch)
+    source = support.save_function(tmp_path / "m", between_products(attend), SPEC)
+    converted = support.convert(source, DATA[:2], require_full_conversion=True)
+    support.assert_same_on_engines(source, converted, [*DATA, DATA[1][:, :1]], nodes=1, atol=1e-4)
 
 
 def test_the_original_ops_take_the_same_way(tmp_path):

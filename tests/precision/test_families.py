@@ -12,8 +12,8 @@ from tftrt_ext.precision.editing import nodes_of
 pytestmark = pytest.mark.slow
 
 FAMILIES = [name for name in library.NAMES if name.startswith(("hf_", "hub_"))]
-# They have norms that are written out, or rotary positions.
-WITH_PINS = ("hf_t5", "hf_whisper", "hub_llama")
+# They have norms that are written out.
+WITH_PINS = ("hf_t5", "hub_llama")
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -30,8 +30,7 @@ def test_a_family(name, tmp_path):
         s for s in support.segments_of(converted) if half.heavy_types(s.variants["strong"])
     )
     assert bool(segment.variants["weak"].float32_nodes) == (name in WITH_PINS)
-    # Whisper's mask comes from a branch in TensorFlow, and 8.6 may round any input.
-    assert ("typed" in segment.variants) == (name in ("hf_t5", "hub_llama"))
+    assert ("typed" in segment.variants) == (name in WITH_PINS)
     if name == "hf_gpt2":  # 8.6's builder crashes if this selection broadcasts.
         (softmax,) = nodes_of(segment.variants["weak"].model, "Softmax")
         selected = [x.producer().op_type for x in softmax.inputs[0].producer().inputs]
@@ -47,7 +46,9 @@ def test_a_family(name, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["hf_bert", "hf_gpt2", "hf_t5", "hub_gpt2", "hub_llama"])
+@pytest.mark.parametrize(
+    "name", ["hf_bert", "hf_gpt2", "hf_t5", "hf_whisper", "hub_gpt2", "hub_llama"]
+)
 def test_a_family_on_tensorrt(name, tmp_path):
     """An exact engine, which fuses attention, and a range."""
     source = tmp_path / "model"
