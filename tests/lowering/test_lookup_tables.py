@@ -104,6 +104,13 @@ def test_rotary_angles_become_a_sliced_table(width, backend, tmp_path, monkeypat
     assert counts.fallback_reasons == {"unsuited_sizes": 1}
 
 
+def test_positions_in_int64_become_a_table_too(tmp_path):
+    source = save_rotary(tmp_path, 8, lambda n: tf.cast(tf.range(n, dtype=tf.int64), tf.float32))
+    converted = support.convert(source, [ids(8), ids(64)], precision_mode="FP16")
+    assert not support.segments_of(converted)[0].variants["weak"].float32_nodes
+    support.assert_same_on_engines(source, converted, [ids(33)], nodes=1, atol=0.01)
+
+
 def test_data_past_the_tables_end_keeps_its_engine(tmp_path):
     source = save_rotary(tmp_path, 1024)
     converted = support.convert(source, [ids(8), ids(6000)], precision_mode="FP16")

@@ -14,7 +14,7 @@ import numpy as np
 from tftrt_ext.lowering import dims
 from tftrt_ext.lowering.builder import arrays, peephole
 from tftrt_ext.lowering.builder.onnx_ops import NUMPY, RESHAPES
-from tftrt_ext.lowering.builder.value import Value
+from tftrt_ext.lowering.builder.value import INTEGERS, Value
 from tftrt_ext.lowering.lookup_tables import MOST_POSITIONS
 
 _FEWEST_POSITIONS = 1 << 12
@@ -77,7 +77,7 @@ def _evaluated(x: Value, length: dims.Dim, count: int) -> np.ndarray:
     if x.op == "Concat" and x.attrs["axis"] % x.rank != axis:
         parts = [_evaluated(y, length, count) for y in x.inputs if y]
         return np.concatenate(parts, x.attrs["axis"])
-    if x.op == "Cast" and x.dtype == "float32":
+    if x.op == "Cast" and (x.dtype == "float32" or {x.dtype, x.operand().dtype} <= {*INTEGERS}):
         return _evaluated(x.operand(), length, count).astype(x.dtype)
     if x.op == "Transpose":
         return _evaluated(x.operand(), length, count).transpose(x.attrs["perm"])
