@@ -73,6 +73,7 @@ UNARY = [
     Case("gelu", tf.nn.gelu, X),
     Case("gelu by tanh", partial(tf.nn.gelu, approximate=True), X),
     Case("gelu by erf", lambda x: 0.5 * x * (1 + tf.math.erf(x / 2**0.5)), Y),
+    Case("gelu with a short constant", lambda x: 0.5 * x * tf.math.erfc(x * -0.707), Y),
     Case("nearly gelu", lambda x: 0.5 * x * (1 + tf.math.erf(x * 0.707)), Y),
     Case("hard silu", keras.activations.hard_silu, X),
     Case("softmaxes of a vector", lambda x: (tf.nn.softmax(x[0]), tf.nn.log_softmax(x[0])), X),

@@ -7,6 +7,7 @@ import onnx_ir as ir
 import pytest
 import tensorflow as tf
 
+from tests import nets, support
 from tests.lowering import architectures
 from tests.lowering.cases import BUILT, weights
 from tests.lowering.harness import Direct
@@ -60,6 +61,42 @@ def whole(name):
 )
 def test_form(name, ops):
     assert lowered(name).ops == ops
+
+
+def in_half(function):
+    return lambda x: tf.cast(function(tf.cast(x, "float16")), "float32")
+
+
+def normalized(x, *, stays_wide=False):
+    """A convolution and a batch norm, as `mixed_float16` types them."""
+    random = np.random.default_rng(0)
+    kernel = random.normal(0, 0.2, (3, 3, 4, 4)).astype("float16")
+    mean, offset, scale, variance = random.uniform(0.5, 2, (4, 4)).astype("float32")
+    y = tf.cast(tf.nn.conv2d(x, kernel, 1, "SAME"), "float32")
+    y = tf.nn.batch_normalization(y, mean, variance, offset, scale, 1e-3)
+    return y * 1e5 if stays_wide else tf.nn.relu(tf.cast(y, "float16"))
+
+
+@pytest.mark.parametrize(
+    ("function", "ops"),
+    [
+        (tf.nn.gelu, GELU),
+        (lambda x: tf.nn.gelu(x, True), [*["Mul"] * 3, "Add", "Mul", "Tanh", "Add", "Mul", "Mul"]),
+        (normalized, ["Conv", "Relu"]),
+        (lambda x: normalized(x, stays_wide=True), ["Conv", "Mul", "Add", "Mul"]),
+    ],
+    ids=["gelu", "gelu by tanh", "batch norm", "a result that float16 cannot hold"],
+)
+def test_a_model_in_float16_gets_the_same_forms(function, ops, tmp_path):
+    spec, x = tf.TensorSpec([None, 8, 8, 4], name="x"), nets.normal(2, 8, 8, 4)
+    found = Direct(in_half(function), spec).ops
+    assert [op for op in found if op not in ("Cast", "Transpose")] == ops
+    source = support.save_function(tmp_path / "model", in_half(function), spec)
+    converted = support.convert(source, [x], minimum_segment_size=1)
+    with support.counting() as counts:
+        (actual,) = support.call(converted, x).values()
+    counts.assert_on_engines(nodes=1)
+    assert support.relative_error(actual, *support.call(source, x).values()) < 2e-3
 
 
 def ops_of(direct, variant, mode="FP32"):

@@ -22,6 +22,8 @@ from tftrt_ext.lowering.builder.value import FLOATS, Value
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Reciprocal")
 _DEPTH = 5
 _SLOPE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
+_ROUNDED = 2**-7
+"""GELU's constants may be off by this much, as in a model of 16 bits. They keep their values."""
 
 Polynomial = dict[str, np.ndarray]
 """Coefficients by monomial. A monomial is its variables' letters, sorted."""
@@ -104,13 +106,13 @@ def _expand(value: Value, letters: Mapping[Value, str], depth: int = _DEPTH) -> 
     return total
 
 
-def _has(polynomial: Polynomial | None, **expected: float) -> bool:
-    """Say whether these are the coefficients, up to their rounding to float32."""
+def _has(polynomial: Polynomial | None, tolerance: float = 2e-7, **expected: float) -> bool:
+    """Say whether these are the coefficients, by default up to their rounding to float32."""
     return (
         polynomial is not None
         and polynomial.keys() == expected.keys()
         and all(
-            c.size == 1 and math.isclose(c.item(), expected[key], rel_tol=2e-7)
+            c.size == 1 and math.isclose(c.item(), expected[key], rel_tol=tolerance)
             for key, c in polynomial.items()
         )
     )
@@ -121,7 +123,7 @@ def _gelu(value: Value, leaf: Value) -> Value | None:
     if leaf.op != "Erf" and not isinstance(hint, Erfc):
         return None
     x = argument = hint.argument if isinstance(hint, Erfc) else leaf.operand()
-    while not _has(_expand(argument, {x: "x"}), x=-math.sqrt(0.5)):
+    while not _has(inner := _expand(argument, {x: "x"}), _ROUNDED, x=-math.sqrt(0.5)):
         free = [v for v in x.inputs if v is not None and v.const is None]
         if x.op not in _ARITHMETIC or len(free) != 1:
             return None
@@ -129,15 +131,18 @@ def _gelu(value: Value, leaf: Value) -> Value | None:
     expected = {"ex": -0.5, "x": 0.5} if hint is None else {"ex": 0.5}
     if not _has(_expand(value, {x: "x", leaf: "e"}), **expected):
         return None
-    return x * (x.graph.op("Erf", x / math.sqrt(2)) + 1) * 0.5
+    assert inner is not None
+    return x * (x.graph.op("Erf", x / (-1 / inner["x"].item())) + 1) * 0.5
 
 
 def _tanh_gelu(value: Value, leaf: Value) -> Value | None:
     for x in _factors(value, _DEPTH):
-        if _has(_expand(value, {x: "x", leaf: "t"}), tx=0.5, x=0.5) and _has(
-            _expand(leaf.operand(), {x: "x"}), x=_SLOPE, xxx=_SLOPE * _CUBIC
-        ):
-            return x * ((x.graph.op("Tanh", (x + x * x * x * _CUBIC) * _SLOPE) + 1) * 0.5)
+        if not _has(_expand(value, {x: "x", leaf: "t"}), tx=0.5, x=0.5):
+            continue
+        inner = _expand(leaf.operand(), {x: "x"})
+        if inner and _has(inner, _ROUNDED, x=_SLOPE, xxx=_SLOPE * _CUBIC):
+            slope, cubic = inner["x"].item(), inner["xxx"].item() / inner["x"].item()
+            return x * ((x.graph.op("Tanh", (x + x * x * x * cubic) * slope) + 1) * 0.5)
     return None
 
 

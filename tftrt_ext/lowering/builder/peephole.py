@@ -11,6 +11,8 @@ from tftrt_ext.lowering.builder import layout
 from tftrt_ext.lowering.builder.onnx_ops import RESHAPES
 from tftrt_ext.lowering.builder.value import Value
 
+Consumers = collections.Counter[Value | None]
+
 
 def ancestors(roots: Sequence[Value], *, stop: str | None = None) -> list[Value]:
     """Return the roots and all that they need, operands first, up to any `stop` ops."""
@@ -36,12 +38,22 @@ def fold(outputs: Sequence[Value]) -> None:
         with value.graph.on_behalf_of(value):
             if value.op == "Transpose":
                 _move_ones_by_reshape(value)
-            elif value.op in ("Add", "Sub", "Mul", "Div") and len(value.inputs) == 2:
-                x, constant = value.operand(0), value.operand(1)
-                if x.const is not None and value.op in ("Add", "Mul"):
-                    x, constant = constant, x
-                if constant.const is not None and consumers[x] == 1 and x.shape == value.shape:
-                    _fold_affine(value, x, constant.const, consumers)
+            elif value.op == "Cast" and value.dtype == "float16":
+                _fold_between_casts(value, consumers)
+            elif step := _affine(value, consumers):
+                _fold_affine(value, *step, consumers)
+
+
+def _affine(value: Value, consumers: Consumers) -> tuple[Value, np.ndarray] | None:
+    """Split arithmetic into a tensor that nothing else reads, and a constant."""
+    if value.op not in ("Add", "Sub", "Mul", "Div") or len(value.inputs) != 2:
+        return None
+    x, constant = value.operand(0), value.operand(1)
+    if x.const is not None and value.op in ("Add", "Mul"):
+        x, constant = constant, x
+    if constant.const is None or consumers[x] != 1 or x.shape != value.shape:
+        return None
+    return x, constant.const
 
 
 def redefine(value: Value, like: Value) -> None:
@@ -66,9 +78,7 @@ def _per_channel(constant: np.ndarray, x: Value, axis: int) -> np.ndarray | None
     return np.broadcast_to(constant.reshape(-1), (size,)).astype("float64")
 
 
-def _fold_affine(
-    value: Value, x: Value, constant: np.ndarray, consumers: collections.Counter[Value | None]
-) -> None:
+def _fold_affine(value: Value, x: Value, constant: np.ndarray, consumers: Consumers) -> None:
     """Fold (W x + b) s + t into (s W) x + (s b + t), for convolutions and layer normalization."""
     graph = value.graph
     if x.op in RESHAPES and consumers[x.operand()] == 1:
@@ -104,6 +114,28 @@ def _fold_affine(
         for made in value.inputs[1:]:
             assert made is not None
             made.node = x.node
+
+
+def _fold_between_casts(value: Value, consumers: Consumers) -> None:
+    """Fold a batch norm that `mixed_float16` computes in float32 into its convolution."""
+    steps, x = [], value.operand()
+    while consumers[x] == 1 and (step := _affine(x, consumers)):
+        steps.append((x.op, step[1]))
+        x = step[0]
+    if not steps or x.op != "Cast":
+        return
+    layer = x.operand()
+    if layer.op not in ("Conv", "ConvTranspose") or layer.dtype != value.dtype:
+        return
+    if consumers[layer] != 1:
+        return
+    for op, constant in reversed(steps):
+        folded = Value(value.graph, value.dtype, value.shape, op)
+        _fold_affine(folded, layer, constant, consumers)
+        if folded.op == op:
+            return
+        layer = folded
+    redefine(value, layer)
 
 
 def _fold_under_reshape(value: Value, x: Value, constant: np.ndarray) -> None:
