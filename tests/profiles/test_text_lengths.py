@@ -32,6 +32,11 @@ def positions(mask):
     return tf.range(tf.shape(mask)[1])
 
 
+def share_of(mask, axis):
+    """A size that passes through floats, so that no expression shows where it came from."""
+    return tf.cast(tf.shape(mask)[axis], tf.float32) * 0.25
+
+
 SAFE_STEPS = [
     lambda x, m: tf.tanh(x @ KERNEL),
     lambda x, m: x + tf.gather(PLACES, positions(m)),
@@ -56,6 +61,9 @@ UNSAFE_STEPS = [
     lambda x, m: x + x[:, -1:],
     lambda x, m: x + x[:, ::-1],
     lambda x, m: x + tf.nn.conv1d(x, np.stack([KERNEL] * 3), 1, "SAME"),
+    lambda x, m: x + tf.reduce_mean(tf.range(share_of(m, 1))),
+    lambda x, m: x + tf.reduce_sum(tf.constant(PLACES)[: tf.cast(share_of(m, 1), tf.int32)], 0),
+    lambda x, m: x + tf.cast(tf.size(tf.ones([tf.cast(share_of(m, 1), tf.int32)])), tf.float32),
 ]
 POOLINGS = [
     lambda x, m: x[:, 0],
@@ -160,6 +168,60 @@ def test_an_output_for_each_token_is_cut_back(backend, tmp_path, monkeypatch):
     with support.counting() as counts:
         support.call(exact, texts(40, 5, 17, 2))
     assert counts.fallback_reasons == {"no_profile": 1}
+
+
+def picked(x, index):
+    return tf.gather(x, index, batch_dims=1)
+
+
+def picked_by_pairs(x, index, rows=lambda steps: steps):
+    return tf.gather_nd(x, tf.stack([rows(tf.range(tf.shape(x)[0])), index], 1))
+
+
+def count(mask):
+    return tf.reduce_sum(mask, 1)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    "last",
+    [
+        lambda x, m: picked(x, count(m) - 1),
+        lambda x, m: picked(x, tf.maximum(count(tf.cast(m > 0, tf.int64)) - 1, 0)[:, None]),
+        lambda x, m: picked_by_pairs(x, count(m) - 1),
+    ],
+    ids=["batched", "clamped", "pairs"],
+)
+def test_a_decoders_last_token_survives_resizing(last, backend, tmp_path, monkeypatch):
+    use(backend, monkeypatch)
+    source = save(tmp_path / "model", [*SAFE_STEPS[:4], last])
+    exact = convert(source, [texts(24, 24, 9)], dynamic_shape_profile_strategy="Optimal")
+    with_holes = texts(40, 20, 3)
+    with_holes["mask"][0, 8:15] = 0  # The count now points at a hidden position.
+    batches = [texts(256, 24, 1), texts(17, 5, 17), with_holes]
+    support.assert_same_on_engines(source, exact, batches, nodes=1, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("steps", "has_rows"),
+    [
+        ([lambda x, m: picked(x, count(m))], True),
+        ([lambda x, m: picked(x, count(m * 2) - 1)], True),
+        ([lambda x, m: picked(x, tf.zeros_like(count(m)) + 20)], True),
+        # Here a hidden position spreads its weight over all keys.
+        ([SAFE_STEPS[5], lambda x, m: picked(x, count(m) - 1)], True),
+        ([lambda x, m: picked_by_pairs(x, count(m) - 1, lambda steps: steps[::-1])], False),
+        (
+            [lambda x, m: x[:, 0] + tf.reduce_sum(tf.ones([tf.cast(share_of(m, 0), "int32")]))],
+            False,
+        ),
+    ],
+    ids=["the next", "twice", "a fixed one", "hidden", "another row's", "a share of the batch"],
+)
+def test_what_may_lie_outside_the_text_or_the_row_is_not_proved(steps, has_rows, tmp_path):
+    converted = convert(save(tmp_path / "model", steps), [texts(24, 11, 3), texts(48, 4, 9, 2)])
+    (segment,) = support.segments_of(converted)
+    assert (segment.records.has_independent_rows, segment.text_inputs) == (has_rows, ())
 
 
 @pytest.mark.gpu

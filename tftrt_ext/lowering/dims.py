@@ -122,6 +122,14 @@ def origins(dim: Dim) -> set[Atom]:
     return {atom for atom in found if atom.kind in ("size", "item")}
 
 
+def sources(sizes: Iterable[Dim]) -> set[Any]:
+    """Return the tensors that those origins belong to.
+
+    A size that passed through floats is an item of a tensor, and shows nothing more of its past.
+    """
+    return {atom.args[0] for size in sizes for atom in origins(size)}
+
+
 def _normal(terms: Mapping[tuple[Atom, ...], int]) -> Dim:
     kept = {atoms: factor for atoms, factor in terms.items() if factor}
     return Expr(kept) if any(kept) else kept.get((), 0)

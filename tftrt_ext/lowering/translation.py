@@ -84,11 +84,15 @@ def lower(
     inputs = {ref: walk.inputs[ref] for ref in refs if walk.inputs[ref] in needed}
     inputs = dict(sorted(inputs.items(), key=lambda item: item[1] in deciding))
     tensors = [x for x in inputs.values() if x not in deciding]
-    ends = values, tensors, list(outputs)
+    model = emit.to_model(values, list(inputs.values()), outputs)
+    # Spelled out, a pick counts the rows and measures the text, which no proof would allow.
+    for value, operands in walk.builder.picks.items():
+        value.op, value.inputs, value.attrs = onnx_ops.PICK, operands, {}
+    ends = peephole.ancestors(list(outputs)), tensors, list(outputs)
     has_rows = len(tensors) == len(inputs) and batch_independence.are_independent(*ends)
     text_inputs, text_outputs = length_independence.texts(*ends) if has_rows else ((), ())
     return Lowered(
-        emit.to_model(values, list(inputs.values()), outputs),
+        model,
         tuple(
             (ref, Binding(str(ref), x.dtype, x.static_shape, is_shape=x in deciding))
             for ref, x in inputs.items()

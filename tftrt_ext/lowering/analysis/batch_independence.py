@@ -14,6 +14,7 @@ from tftrt_ext.lowering.builder.value import Value
 from tftrt_ext.lowering.dims import Atom, Expr
 
 POINTWISE = onnx_ops.ELEMENTWISE | {"Expand", "Identity", "Transpose", onnx_ops.PORT}
+_ALONG_AN_AXIS = ("ArgMax", "ArgMin", "Concat", "Gather", "LogSoftmax", "Softmax", "TopK")
 _WINDOWS = ("AveragePool", "Conv", "ConvTranspose", "DepthToSpace", "MaxPool", "SpaceToDepth")
 
 
@@ -38,12 +39,19 @@ def are_independent(
         elif value.on_host and not counting.isdisjoint(operands):
             counting.add(value)
         else:
-            is_shaped = value.op in ("Expand", "Reshape")
+            is_shaped = value.op in ("Expand", "Reshape", "Resize")
             if not counting.isdisjoint(operands[:1] if is_shaped else operands):
                 return False
-            if not _keeps_rows(value, operands, batch):
+            if hides_a_count(value, counting) or not _keeps_rows(value, operands, batch):
                 return False
     return True
+
+
+def hides_a_count(value: Value, counting: set[Value]) -> bool:
+    """Say whether a size follows from one of these values in a way that no expression shows."""
+    sources = dims.sources(value.shape)
+    is_own = value in sources and not counting.isdisjoint(value.inputs)
+    return is_own or not counting.isdisjoint(sources)
 
 
 def _axes(value: Value, batch: Atom) -> list[int]:
@@ -65,6 +73,8 @@ def _keeps_rows(value: Value, operands: Sequence[Value], batch: Atom) -> bool:
         return 0 in given and outer == dims.product(value.shape[: own[0]])
     if value.op == "MatMul":
         return given.get(0) != operands[0].rank - 1 and given.get(1) != operands[1].rank - 2
+    if value.op == onnx_ops.PICK:
+        return given == {0: 0, 1: 0} and operands[0].shape[0] == operands[1].shape[0]
     if value.op == "Gather" and given.keys() == {1}:
         return True
     if value.op != "Concat" and given.keys() != {0}:
@@ -80,7 +90,7 @@ def worked_along(value: Value) -> Collection[int] | None:
         return range(1, x.rank)
     if op == "LayerNormalization":
         return range(value.attrs["axis"] % x.rank, x.rank)
-    if op in ("Concat", "Gather", "LogSoftmax", "Softmax", "TopK") and "axis" in value.attrs:
+    if op in _ALONG_AN_AXIS and "axis" in value.attrs:
         return [value.attrs["axis"] % x.rank]
     if op.startswith("Reduce") and "axes" in value.attrs:
         return [axis % x.rank for axis in value.attrs["axes"]]

@@ -6,7 +6,8 @@ op that works along the text gives the hidden positions no weight. The runtime c
 mask shows each row's first position, so that no row is hidden throughout.
 
 An output for each token needs the same claim for the hidden positions that the request has. Then
-columns may only be added.
+columns may only be added. A decoder's last real token needs it too, since under a mask with holes
+the count of real tokens may point at a hidden one.
 """
 
 from __future__ import annotations
@@ -17,9 +18,9 @@ import numpy as np
 
 from tftrt_ext.core.segments import TextInputs
 from tftrt_ext.lowering import dims
-from tftrt_ext.lowering.analysis.batch_independence import POINTWISE, worked_along
+from tftrt_ext.lowering.analysis.batch_independence import POINTWISE, hides_a_count, worked_along
 from tftrt_ext.lowering.analysis.masked_intervals import MaskedIntervals
-from tftrt_ext.lowering.builder.onnx_ops import RESHAPES
+from tftrt_ext.lowering.builder.onnx_ops import PICK, RESHAPES
 from tftrt_ext.lowering.builder.value import INT32_MAX, INTEGERS, Value
 
 _SIZE_OPERANDS = {"Expand": 1, "Range": 1, "Reshape": 1, "Slice": 2, "Tile": 1}
@@ -43,9 +44,10 @@ def texts(
             x.shape[:2] != mask.shape or _depends(x.shape[2:], length.atom) for x in tagging
         ):
             continue
+        reads_hidden = bool(tagging) or any(x.op == PICK for x in values)
         # Keras takes any id but 0 for a real token.
         for largest in (INT32_MAX, 1):
-            bounds = MaskedIntervals(mask, largest, reads_hidden=bool(tagging))
+            bounds = MaskedIntervals(mask, largest, reads_hidden=reads_hidden)
             if _Proof(bounds, length.atom).holds(values, outputs):
                 others = (inputs.index(x) for x in given if x is not mask)
                 return (largest, inputs.index(mask), *others), tuple(map(outputs.index, tagging))
@@ -54,6 +56,12 @@ def texts(
 
 def _depends(shape: Sequence[dims.Dim], length: dims.Atom) -> bool:
     return any(length in dims.origins(dim) for dim in shape)
+
+
+def _integers_under(x: Value) -> Value:
+    while x.op in (*RESHAPES, "Cast") and x.dtype in INTEGERS:
+        x = x.operand()
+    return x
 
 
 class _Proof:
@@ -72,11 +80,11 @@ class _Proof:
         operands = [y for y in x.inputs if y is not None]
         counts = [i for i, y in enumerate(x.inputs) if y in self._counting]
         if x.op == "Shape" or (x.on_host and counts):
-            items = [dims.Expr({(self._length,): 1})] if x.items is None else x.items.flat
-            if any(self._length in dims.origins(item) for item in items):
+            items = [dims.Expr({(self._length,): 1})] if x.items is None else [*x.items.flat]
+            if _depends(items, self._length) or not self._counting.isdisjoint(dims.sources(items)):
                 self._counting.add(x)
             return True
-        if counts not in ([], [_SIZE_OPERANDS.get(x.op)]):
+        if counts not in ([], [_SIZE_OPERANDS.get(x.op)]) or hides_a_count(x, self._counting):
             return False
         if sum(self._length in dims.origins(dim) for dim in x.shape) != len(self._axes(x)):
             return False
@@ -98,11 +106,32 @@ class _Proof:
             return self._sums_no_padding(x)
         if x.op == "Gather" and along == [x.operand(1)]:
             return True
+        if x.op == PICK:
+            self._mixed.add(x)
+            is_plain = along == [x.operand()] and self._axes(x.operand()) == [1]
+            return is_plain and self._is_last_token(x.operand(1))
         worked = worked_along(x)
         if worked is None or (x.op != "Concat" and along != [x.operand()]):
             return False
         return all(
             self._ignores_padding(x, axis) for axis in self._axes(along[0]) if axis in worked
+        )
+
+    def _is_last_token(self, index: Value) -> bool:
+        """Recognise the count of real tokens less 1, which lies in the text however it is cut."""
+        index = _integers_under(index)
+        if index.op == "Max" and len(index.inputs) == 2 and index.operand(1).scalar() == 0:
+            index = _integers_under(index.operand())
+        if index.op not in ("Add", "Sub"):
+            return False
+        count = _integers_under(index.operand())
+        return (
+            index.operand(1).scalar() == (1 if index.op == "Sub" else -1)
+            and count.op == "ReduceSum"
+            and "float16" not in (count.dtype, index.dtype)  # It may round past the text's end.
+            and count.operand().shape[1:] == (dims.Expr({(self._length,): 1}),)
+            and list(worked_along(count) or ()) == [1]
+            and self._bounds.counts_tokens(count.operand())
         )
 
     def _outer_sizes(self, x: Value) -> list[dims.Dim]:

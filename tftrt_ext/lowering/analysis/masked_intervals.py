@@ -46,6 +46,10 @@ class MaskedIntervals:
         """Say whether the hidden positions of an axis add nothing to a sum."""
         return all(self._of(x, rest | {(axis, _HIDDEN)}) == ZERO for rest in self._read(x, axis))
 
+    def counts_tokens(self, x: Value) -> bool:
+        """Say whether a tensor of the mask's shape is 1 where a position is shown, and else 0."""
+        return self._of(x, _SHOWN) == (1, 1) and self.is_zero(x, 1)
+
     def is_outweighed(self, x: Value, axis: int) -> bool:
         """Say whether the hidden positions of an axis count for nothing in a softmax or maximum."""
         # A row of nothing but minus infinity gives NaN, which would spread from a hidden query.

@@ -18,6 +18,8 @@ PORT = "Port"
 """A pseudo-op: a further result of its operand's node."""
 PARAMETER = "Parameter"
 """A pseudo-op: an input of a loop's body."""
+PICK = "Pick"
+"""A pseudo-op that only proofs see: `x[i, index[i]]` for each row i, or zeros if out of range."""
 
 
 def _names(text: str) -> frozenset[str]:

@@ -97,6 +97,8 @@ def gather_batched(x: Value, indices: Value, axis: int, batch_dims: int) -> Valu
     offsets = arrays.iota(x, count, index.dtype) * x.shape[axis]
     index = index + layout.reshape(offsets, [*batch, *[1] * (indices.rank - batch_dims)])
     y = _zero_outside(arrays.take(flat, index, shared), [valid], len(rest))
+    if axis == batch_dims == 1:
+        x.graph.picks[y] = x, indices
     rank, end = indices.rank, indices.rank + len(between)
     order = [*range(batch_dims), *range(rank, end), *range(batch_dims, rank), *range(end, y.rank)]
     return layout.transpose(y, order)
@@ -157,7 +159,20 @@ def gather_nd(
         return layout.expand(x, (*indices.shape[:-1], *x.shape))
     offset, masks = flat_index(indices, x.shape[:depth])
     flat = layout.reshape(x, [dims.product(x.shape[:depth]), *x.shape[depth:]])
-    return _zero_outside(arrays.take(flat, offset, 0), masks, x.rank - depth)
+    y = _zero_outside(arrays.take(flat, offset, 0), masks, x.rank - depth)
+    if indices.op == "Concat" and indices.shape == (x.shape[0], 2):
+        rows, *others = (part for part in indices.inputs if part)
+        if rows.shape == (x.shape[0], 1) and _counts_up(rows):
+            graph.picks[y] = x, layout.squeeze(others[0], [1])
+    return y
+
+
+def _counts_up(index: Value) -> bool:
+    while index.op in (*RESHAPES, "Cast") and index.dtype in INTEGERS:
+        index = index.operand()
+    if index.const is not None:
+        return index.const.ravel().tolist() == list(range(index.const.size))
+    return index.op == "Range" and (index.operand(0).scalar(), index.operand(2).scalar()) == (0, 1)
 
 
 @lowers("OneHot", typed_operand=2)
