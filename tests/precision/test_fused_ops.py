@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 from tests import nets, support
+from tests.lowering.test_loops import BACKENDS, use
 from tests.precision import half, test_spellings
 from tests.precision.test_spellings import MASK, X, causal, flags, softmax
 from tftrt_ext.build import plan_building
@@ -66,6 +67,39 @@ def test_only_the_causal_mask_becomes_is_causal(shown, is_causal, tmp_path):
     assert attributes.get_int("is_causal") == is_causal == (len(nodes["Attention"].inputs) == 3)
     assert attributes.get_int("TRT_decomposable") == 1
     assert_right(source, converted, LONGER)
+
+
+def save_grouped(folder, key_heads, values="bkgts,bskh->btkgh"):
+    """Gemma's attention, with four query heads."""
+    kernels = [nets.weight(64, 16 * n, seed=i) for i, n in enumerate((4, key_heads, key_heads))]
+
+    def serve(m, x):
+        start = [tf.shape(x)[0], tf.shape(x)[1], key_heads]
+        q = tf.reshape(x @ kernels[0], [*start, 4 // key_heads, 16])
+        k, v = (tf.reshape(x @ kernel, [*start, 16]) for kernel in kernels[1:])
+        scores = tf.einsum("btkgh,bskh->bkgts", q / 4, k)
+        weights = tf.nn.softmax(tf.where(m[:, None, None, None] > 0, scores, -1e9))
+        return {"y": tf.einsum(values, weights, v)}
+
+    specs = tf.TensorSpec([None, None], "int32", "m"), tf.TensorSpec([None, None, 64], name="x")
+    return support.save_function(folder / "model", serve, *specs, kernels=kernels)
+
+
+@pytest.mark.parametrize("key_heads", [1, 2, 4])
+def test_groups_of_heads_on_a_fifth_axis_are_fused(key_heads, tmp_path):
+    source = save_grouped(tmp_path, key_heads)
+    converted, nodes = fused(source, [BATCH])
+    assert [x.shape[1] for x in nodes["Attention"].inputs[:3]] == [4, key_heads, key_heads]
+    assert_right(source, converted, LONGER)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("result", ["btkgh", "hkgbt", "btgkh"])
+def test_groups_of_heads_keep_their_order(result, backend, tmp_path, monkeypatch):
+    use(backend, monkeypatch)
+    source = save_grouped(tmp_path, 2, f"bkgts,bskh->{result}")
+    converted = support.convert(source, [BATCH])
+    support.assert_same_on_engines(source, converted, [BATCH, LONGER], nodes=1, atol=1e-4)
 
 
 def test_kerass_causal_attention_and_rms_norm(tmp_path):

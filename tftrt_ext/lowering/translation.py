@@ -12,7 +12,7 @@ from tftrt_ext.core.conditions import Conditions
 from tftrt_ext.core.graph import Ref, Region
 from tftrt_ext.core.segments import Binding, TextInputs
 from tftrt_ext.graph.function import Function
-from tftrt_ext.lowering import angle_tables, dims
+from tftrt_ext.lowering import angle_tables, dims, grouped_heads
 from tftrt_ext.lowering.analysis import (
     batch_independence,
     keep_boxes_fp32,
@@ -69,6 +69,7 @@ def lower(
     outputs: dict[Value, str] = {}
     for ref in region.outputs:
         outputs[_output(walk, ref, outputs)] = str(ref)
+    grouped_heads.merge_around_softmaxes(list(outputs))
     peephole.fold(list(outputs))
     values = peephole.ancestors(list(outputs))
     if angle_tables.tabulate(values):

@@ -154,7 +154,7 @@ def _limits(parts: Parts, mixing: ir.Node, options: PassOptions) -> list[float] 
 def _ungrouped(ops: Ops, x: ir.Value) -> ir.Value:
     """Return keys or values as they were before each head was repeated for its queries."""
     moved = made_by(x, "Transpose")
-    merged = made_by(operand(moved, 0) if moved else x, "Reshape")
+    merged = made_by(operand(moved, 0) if moved else x, "Reshape", "Squeeze")
     repeated = merged and made_by(operand(merged, 0), "Expand")
     if not (merged and repeated):
         return x

@@ -6,10 +6,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tftrt_ext.lowering import dims
+from tftrt_ext.lowering import dims, grouped_heads
 from tftrt_ext.lowering.builder import arrays, layout
 from tftrt_ext.lowering.builder.builder import Builder
-from tftrt_ext.lowering.builder.value import FLOATS, Unsupported, Value, constant_of, ints_of
+from tftrt_ext.lowering.builder.value import (
+    FLOATS,
+    Unsupported,
+    Value,
+    constant_of,
+    ints_of,
+    static,
+)
 from tftrt_ext.lowering.registry import lowers
 
 _LARGEST_DENSE = 2**24
@@ -105,6 +112,21 @@ def einsum(graph: Builder, operands: Sequence[Value], *, equation: str) -> Value
         return _arrange(*_keep(operands[0], terms[0], out), out)
     a, of_a = _keep(operands[0], terms[0], out + terms[1])
     b, of_b = _keep(operands[1], terms[1], out + terms[0])
+    for sides in ((a, of_a, b, of_b), (b, of_b, a, of_a)):
+        if group := grouped_heads.group_label(*sides, out):
+            return _contract_groups(*sides, out, group)
+    return _contract(a, of_a, b, of_b, out)
+
+
+def _contract_groups(a: Value, of_a: str, b: Value, of_b: str, out: str, group: str) -> Value:
+    axis, place = of_a.index(group) - 1, out.index(group) - 1
+    heads, count = a.shape[axis], static(a.shape[axis + 1], "a group's size")
+    a, b = grouped_heads.merged(a, axis), grouped_heads.repeated(b, of_b.index(of_a[axis]), count)
+    y = _contract(a, of_a.replace(group, ""), b, of_b, out.replace(group, ""))
+    return layout.reshape(y, (*y.shape[:place], heads, count, *y.shape[place + 1 :]))
+
+
+def _contract(a: Value, of_a: str, b: Value, of_b: str, out: str) -> Value:
     rows, columns = _among(out, of_a, absent=of_b), _among(out, of_b, absent=of_a)
     # Weights go on the right. Otherwise the order is the one that needs no transpose afterwards.
     fixed = [x.const is not None or layout.is_quantized_weight(x) for x in (a, b)]
