@@ -70,6 +70,7 @@ UNARY = [
     ),
     Case("IdentityN", lambda x, i: tf.identity_n([x * x, i + 1]), X, I),
     Case("silu", tf.nn.silu, X),
+    Case("mish", lambda x: x * tf.tanh(tf.nn.softplus(x)), WIDE),
     Case("gelu", tf.nn.gelu, X),
     Case("gelu by tanh", partial(tf.nn.gelu, approximate=True), X),
     Case("gelu by erf", lambda x: 0.5 * x * (1 + tf.math.erf(x / 2**0.5)), Y),

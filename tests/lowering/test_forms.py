@@ -44,6 +44,7 @@ def whole(name):
     [
         ("gelu", GELU),
         ("gelu by erf", GELU),
+        ("mish", ["Sigmoid", "Sub", "Mul", "Sub", "Sub", "Mul", "Sub", "Div", "Mul"]),
         ("silu", ["Sigmoid", "Mul"]),
         ("LayerNormalization", ["LayerNormalization"]),
         ("layer norm by moments", ["LayerNormalization"]),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tftrt_ext.lowering.builder import arrays, layout
 from tftrt_ext.lowering.builder.arrays import where
@@ -22,7 +23,7 @@ def _same_as(onnx_op: str, *op_types: str) -> None:
 
 for _op in ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cos", "Cosh", "Sin", "Sinh", "Tan"):
     _same_as(_op)
-for _op in ("Ceil", "Elu", "Exp", "Floor", "Log", "Sigmoid", "Softsign", "Sqrt", "Tanh"):
+for _op in ("Ceil", "Elu", "Exp", "Floor", "Log", "Sigmoid", "Softsign", "Sqrt"):
     _same_as(_op)
 _same_as("Reciprocal", "Reciprocal", "Inv")
 
@@ -168,10 +169,27 @@ def selu(graph: Builder, x: Value) -> Value:
     return graph.op("Selu", x, alpha=1.6732632423543772, gamma=1.0507009873554805)
 
 
+class _Softplus(NamedTuple):
+    """Mark a value as softplus(argument), as its hint."""
+
+    argument: Value
+
+
 @lowers("Softplus", dtypes=FLOATS)
 def softplus(graph: Builder, x: Value) -> Value:
     """Neither overflows for large inputs nor rounds small results to 0."""
-    return graph.op("Relu", x) + log1p(graph, graph.op("Exp", -abs(x)))
+    result = graph.op("Relu", x) + log1p(graph, graph.op("Exp", -abs(x)))
+    graph.hints[result] = _Softplus(x)
+    return result
+
+
+@lowers("Tanh", dtypes=FLOATS)
+def tanh(graph: Builder, x: Value) -> Value:
+    if not isinstance(hint := graph.hints.get(x), _Softplus):
+        return graph.op("Tanh", x)
+    # Mish's gate is (1 - q^2) / (1 + q^2) for q = 1 - sigmoid(x). Written so, it needs no FP32.
+    s = graph.op("Sigmoid", hint.argument)
+    return s * (2 - s) / (1 - (1 - s) * (s - 1))
 
 
 @lowers("Softmax", dtypes=FLOATS)
