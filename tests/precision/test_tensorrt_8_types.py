@@ -1,5 +1,7 @@
 """TensorRT 8.6 gets a graph with casts where one FP32 node would cost it the whole model."""
 
+import keras
+import numpy as np
 import onnx_ir as ir
 import pytest
 import tensorflow as tf
@@ -61,6 +63,27 @@ def test_each_node_has_its_type(precision, limit, tmp_path):
 def test_a_graph_with_no_fp32_is_left_to_the_builder(tmp_path):
     converted = support.convert(save(tmp_path, tf.tanh), [X[:2, :16]], precision_mode="FP16")
     assert "typed" not in support.segments_of(converted)[0].variants
+
+
+HEADS = {"log softmax": tf.nn.log_softmax, "unit norm": keras.ops.normalize}
+
+
+@pytest.mark.parametrize("device", ["any", pytest.param("GPU", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", HEADS)
+def test_a_head_in_fp32_leaves_the_layers_in_fp16(name, device, tmp_path):
+    def serve(x):
+        return {"y": HEADS[name](tf.tanh(x @ KERNELS[0]) @ KERNELS[1])}
+
+    source = support.save_function(tmp_path / "model", serve, tf.TensorSpec([None, None, WIDTH]))
+    x = X if device == "GPU" else X[:2, :16]
+    converted = support.convert(source, [x], precision_mode="FP16", optimization_level=1)
+    (segment,) = support.segments_of(converted)
+    assert half.heavy_types(segment.variants["typed"]) == {ir.DataType.FLOAT16}
+    assert device != "GPU" or segment.records.plan_contents[0].float32_share < 0.2
+    with_zeros = x * (np.arange(len(x)) > 0)[:, None, None]
+    support.assert_same_on_engines(source, converted, [x, with_zeros], nodes=1, atol=0.01)
+    actual = half.call(converted, x[:2, :16], "typed")["y"]
+    assert support.relative_error(actual, support.call(source, x[:2, :16])["y"]) < 0.002
 
 
 def rotated(x):

@@ -13,7 +13,7 @@ the graph, and by the peaks that the data showed. Three kinds of tensor are foll
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -53,6 +53,7 @@ FOR_A_NORM = "it computes a norm's statistics"
 FOR_SQUARES = "it computes with squares or powers, which may outgrow 16 bits"
 FOR_A_SUM = "it computes with a sum or a reciprocal, which may outgrow 16 bits"
 FOR_A_PLAN = "a plan failed its check with it in 16 bits"
+FOR_AN_OP = "{} is not known to be safe in 16 bits"
 FOR_THE_DATA = "the data reached"
 """This reason is completed by the value."""
 
@@ -228,7 +229,7 @@ def out_of_range(facts: Facts) -> Pins:
             if fill.dtype == np.float32 and _finite_peak(fill) > HALF_MAX:
                 huge[node.outputs[0]] = f"a constant is {fill.item():.2g}, too large for FP16"
         reasons = [huge[value] for value in (*operands(node), *node.outputs) if value in huge]
-        if not reasons:
+        if not reasons or _caps_a_reciprocal(node, huge):
             continue
         yield node, reasons[0]
         if _passes_on(node, [value in huge for value in operands(node)]):
@@ -238,6 +239,12 @@ def out_of_range(facts: Facts) -> Pins:
                 )
                 if value.dtype == FLOAT and is_unknown:
                     huge.setdefault(value, reasons[0])
+
+
+def _caps_a_reciprocal(node: ir.Node, huge: Container[ir.Value]) -> bool:
+    """Recognise Keras's min(1 / norm, 1e12). It is a norm's epsilon, and pinned as a statistic."""
+    sources = activations(node) if node.op_type == "Min" else []
+    return len(sources) == 1 and sources[0] not in huge and bool(made_by(sources[0], "Reciprocal"))
 
 
 def _buried(facts: Facts) -> set[ir.Value]:
@@ -427,7 +434,7 @@ def _cancelled_in_data(node: ir.Node, facts: Facts) -> list[ir.Node]:
 def unknown_ops(facts: Facts) -> Pins:
     for node in facts.nodes:
         if node.op_type not in _SAFE_IN_HALF and node not in facts.tolerant:
-            yield node, f"{node.op_type} is not known to be safe in 16 bits"
+            yield node, FOR_AN_OP.format(node.op_type)
 
 
 def norms(facts: Facts) -> Pins:
