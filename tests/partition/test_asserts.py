@@ -36,17 +36,19 @@ def decoder(ids, *, mask_from_embeddings=False):
     return x
 
 
+@pytest.mark.parametrize("kept", [[], ["StatelessIf"]])
 @pytest.mark.parametrize("mask_from_embeddings", [False, True])
 def test_a_branch_that_builds_the_mask_leaves_attention_in_one_engine(
-    tmp_path, mask_from_embeddings
+    tmp_path, mask_from_embeddings, kept
 ):
     source = support.save_function(
         tmp_path / "m", lambda ids: decoder(ids, mask_from_embeddings=mask_from_embeddings), IDS
     )
-    converted = support.convert(source, [ids(1, 1), ids(4, 6)])
+    converted = support.convert(source, [ids(1, 1), ids(4, 6)], keep_in_tensorflow=kept)
     (segment,) = support.segments_of(converted)
     first = "float32" if mask_from_embeddings else "int32"
-    assert [(b.dtype, b.is_shape) for b in segment.inputs] == [(first, False), ("float32", False)]
+    inputs = [(first, False), ("float32", False)] if kept else [("int32", False)]
+    assert [(b.dtype, b.is_shape) for b in segment.inputs] == inputs
     assert [b.dtype for b in segment.outputs] == ["float32"]
     support.assert_same_on_engines(source, converted, [ids(2, 5), ids(1, 1)], nodes=1, atol=1e-4)
 
