@@ -18,8 +18,12 @@ BIASES = {
         tf.cast(steps - tf.size(steps), "float32") * SLOPES
     ),
     "counting real tokens": lambda steps, mask: (
-        tf.cast(tf.cumsum(mask, 1), "float32")[:, None, None] * SLOPES
+        tf.cast(tf.cumsum(tf.sign(mask), 1), "float32")[:, None, None] * SLOPES
     ),
+    "gathered from a table": lambda steps, mask: tf.gather(
+        np.arange(2048, dtype="float32") * SLOPES, steps, axis=2
+    ),
+    "given by the request": lambda steps, mask: tf.cast(mask, "float32")[:, None, None] * SLOPES,
     "a slice of a table": lambda steps, mask: tf.constant(
         np.arange(-2048, 0, dtype="float32") * SLOPES
     )[..., : tf.size(steps)],
@@ -45,7 +49,11 @@ def save(folder, bias, length=None, *, gives_scores=False):
 
 
 def request(length):
-    return {"mask": np.ones((1, length), "int32"), "x": nets.normal(1, 2, length, 16)}
+    """Its mask shows every token, and numbers them too."""
+    return {
+        "mask": np.arange(1, length + 1, dtype="int32")[None],
+        "x": nets.normal(1, 2, length, 16),
+    }
 
 
 def assert_exact(source, converted, variant):
@@ -76,8 +84,10 @@ def test_an_engine_answers_a_long_text(length, backend, tmp_path, monkeypatch):
     assert support.relative_error(actual, support.call(source, batch)["y"]) < 2e-3
 
 
-def test_attention_that_is_left_as_written_keeps_them_too(tmp_path):
-    source = save(tmp_path, BIASES["up from the first key"], gives_scores=True)
-    converted = support.convert(source, [request(16)], precision_mode="FP16")
+@pytest.mark.parametrize("length", [None, LONG])
+@pytest.mark.parametrize("name", BIASES)
+def test_attention_that_is_left_as_written_keeps_them_too(name, length, tmp_path):
+    source = save(tmp_path, BIASES[name], length, gives_scores=True)
+    converted = support.convert(source, [request(length or 16)], precision_mode="FP16")
     assert "attention" not in support.segments_of(converted)[0].variants
     assert_exact(source, converted, "strong")

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from tftrt_ext.core.segments import GraphVariant
 from tftrt_ext.precision import passes
-from tftrt_ext.precision.attention import canonicalize, parts, softmax
+from tftrt_ext.precision.attention import canonicalize, parts, position_bias, softmax
 from tftrt_ext.precision.fp16 import cast_to_16_bits, fp32_rules, integers, loop_casts
 from tftrt_ext.precision.fused_ops import attention, rms_norms, rotary
 from tftrt_ext.precision.guards import assumptions
@@ -40,6 +40,7 @@ CANONICAL: list[passes.Pass] = [
     plain_softmaxes,
     integers.compare_as_integers,
     canonicalize.respell,
+    position_bias.pin_unshifted,
     assumptions.note_whole_inputs,
     quantize.add_pairs,
     select_early.select_rows_early,

@@ -148,7 +148,7 @@ def _respell(ops: Ops, softmax: ir.Node, options: PassOptions) -> bool:
         factor = ops.Where(ops.with_rank(mask.counts, rank), factor, 0)
     result = ops.Mul(ops.cast(matmul, x.dtype), factor)
     if (bias := mask.bias) is not None:
-        is_far = position_bias.is_far_from_zero(terms.bias) and x.dtype != FLOAT16
+        is_far = position_bias.is_far_from_zero(terms.bias, options) and x.dtype != FLOAT16
         result = ops.Add(result, position_bias.shifted(ops, bias) if is_far else bias)
     softmax.replace_input_with(
         0, result if scores.shape is None else ops.Expand(result, scores.shape)

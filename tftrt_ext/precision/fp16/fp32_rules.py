@@ -63,7 +63,6 @@ HEADROOM = 4.0
 """Requests may exceed the calibration data by this factor before a half tensor overflows."""
 _MASK = 1e4
 _CANCELLED = 32
-_FOR_INTEGERS = "it computes with integers that 16 bits may not hold"
 _CARRIED = "a loop would add up its rounding errors"
 
 _SAFE_IN_HALF = (
@@ -350,7 +349,6 @@ def _finite_peak(array: np.ndarray) -> float:
 
 def statistics(facts: Facts) -> Pins:
     found: dict[ir.Value, str] = {}
-    scores = _before_softmaxes(facts.nodes)
     for node in facts.nodes:
         inputs = activations(node)
         if node.op_type in MATMUL_LIKE:
@@ -362,21 +360,8 @@ def statistics(facts: Facts) -> Pins:
             found |= dict.fromkeys(node.outputs, reason)
         elif reasons:
             yield node, reasons[0]
-            # A softmax takes a large offset away again, and needs the digits under it.
-            is_offset = reasons[0] == _FOR_INTEGERS and node.outputs[0] in scores
-            is_small = mixes or SHIFTED in node.metadata_props
-            if (len(reasons) == len(inputs) or is_offset) and not is_small:
+            if len(reasons) == len(inputs) and not mixes and SHIFTED not in node.metadata_props:
                 found |= dict.fromkeys(node.outputs, reasons[0])
-
-
-def _before_softmaxes(nodes: list[ir.Node]) -> set[ir.Value]:
-    """Find what softmaxes read, and the terms that it is the sum of."""
-    found: set[ir.Value] = set()
-    for node in reversed(nodes):
-        is_step = node.op_type in _LIGHT | {"Where"} and node.outputs[0] in found
-        if is_step or node.op_type in ("LogSoftmax", "Softmax"):
-            found.update(activations(node))
-    return found
 
 
 def _grows(node: ir.Node) -> bool:
@@ -390,7 +375,7 @@ def _why_statistic(node: ir.Node, facts: Facts) -> str | None:
         is_small = facts.bounds[result].peak <= (256 if facts.has_range else 2048)
         is_mask = facts.seen(result) == 1
         if source is not None and source.is_integer() and not (is_small or is_mask):
-            return _FOR_INTEGERS
+            return "it computes with integers that 16 bits may not hold"
     elif node.op_type == "ReduceMean":
         if _is_subtracted(result):
             return FOR_A_NORM
@@ -475,6 +460,7 @@ RULES = (
 
 
 def as_shifted(mask: ir.Value) -> ir.Value:
+    """Mark a mask or a bias whose top is 0 in each row."""
     node = mask.producer()
     assert node is not None
     node.metadata_props[SHIFTED] = "1"
