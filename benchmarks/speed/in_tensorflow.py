@@ -42,9 +42,8 @@ class OnLanes(Runner):
     def warm_up(self):
         """Each lane records its own CUDA graph for each shape, as peers compile for each bucket."""
         self.concurrent(5 * self.clients * (1 + len(self.requests)))
-        self.queued(
-            2 * len(self.requests)
-        )  # These may take TensorFlow's stream, which has its own.
+        # Queued calls may take TensorFlow's stream, which has its own recordings.
+        self.queued(2 * len(self.requests))
         super().warm_up()
 
 

@@ -20,16 +20,14 @@ _LARGEST_GROUP = 32
 def group_label(a: Value, of_a: str, b: Value, of_b: str, out: str) -> str | None:
     """Find the label of an einsum that numbers the heads within a group.
 
-    One query is left as it is, since there each key is better read once for its whole group.
+    The operands have no repeated label, and none that is used only once. One query is left as
+    it is, since there each key is better read once for its whole group.
     """
-    labels = of_a, of_b, out
-    if [len({*x}) for x in labels] != [*map(len, labels)] or [*map(len, labels)] != [5, 4, 5]:
-        return None
     own = [label for label in of_a if label not in of_b]
     shared = [label for label in of_a if label in of_b and label in out]
-    if len(own) != 2 or len(shared) != 2 or not {*own} <= {*out} or not {*of_b} <= {*of_a, *out}:
+    if (len(of_a), len(of_b), len(out), len(set(out)), len(own), len(shared)) != (5, 4, 5, 5, 2, 2):
         return None
-    if a.const is not None or b.const is not None or not "".join(labels).isalpha():
+    if a.const is not None or b.const is not None or not (of_a + of_b).isalpha():
         return None
     size = dict(zip(of_a, a.shape, strict=True))
     for group, rows in (own, own[::-1]):

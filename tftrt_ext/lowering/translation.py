@@ -86,9 +86,10 @@ def lower(
     inputs = dict(sorted(inputs.items(), key=lambda item: item[1] in deciding))
     tensors = [x for x in inputs.values() if x not in deciding]
     model = emit.to_model(values, list(inputs.values()), outputs)
-    # Spelled out, a pick counts the rows and measures the text, which no proof would allow.
-    for value, operands in walk.builder.picks.items():
-        value.op, value.inputs, value.attrs = onnx_ops.PICK, operands, {}
+    # A batched gather's offsets read the batch size and the length, which no proof would allow.
+    for value, hint in walk.builder.hints.items():
+        if isinstance(hint, onnx_ops.BatchGather):
+            value.op, value.inputs, value.attrs = onnx_ops.BATCH_GATHER, tuple(hint), {}
     ends = peephole.ancestors(list(outputs)), tensors, list(outputs)
     has_rows = len(tensors) == len(inputs) and batch_independence.are_independent(*ends)
     text_inputs, text_outputs = length_independence.texts(*ends) if has_rows else ((), ())

@@ -98,6 +98,13 @@ def made_by(value: ir.Value, *kinds: str) -> ir.Node | None:
     return node if node is not None and node.op_type in kinds else None
 
 
+def before_rearranging(value: ir.Value) -> ir.Value:
+    """Return the earliest tensor whose elements this one only selects or moves."""
+    while node := made_by(value, *REARRANGEMENTS):
+        value = operand(node, 0)
+    return value
+
+
 def weights_of(node: ir.Node) -> np.ndarray | None:
     """Return a layer's second operand, if it is a constant that is at most cast or quantized."""
     value = operand(node, 1)

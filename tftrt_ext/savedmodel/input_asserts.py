@@ -62,7 +62,7 @@ def compiled(graph: Function, ref: Ref) -> Guard | None:
 def _function(node: Node) -> Callable[..., Any]:
     if node.op == "Pack":
         axis = node.get("axis")
-        return lambda *parts: np.array(parts) if axis == 0 else np.stack(parts, axis)
+        return lambda *parts: np.stack(parts, axis)
     if node.op == "StridedSlice":
         kinds = "ellipsis", "new_axis", "shrink_axis", "begin", "end"
         return functools.partial(_slice, [node.get(f"{kind}_mask") for kind in kinds])

@@ -73,7 +73,7 @@ def _keeps_rows(value: Value, operands: Sequence[Value], batch: Atom) -> bool:
         return 0 in given and outer == dims.product(value.shape[: own[0]])
     if value.op == "MatMul":
         return given.get(0) != operands[0].rank - 1 and given.get(1) != operands[1].rank - 2
-    if value.op == onnx_ops.PICK:
+    if value.op == onnx_ops.BATCH_GATHER:
         return given == {0: 0, 1: 0} and operands[0].shape[0] == operands[1].shape[0]
     if value.op == "Gather" and given.keys() == {1}:
         return True

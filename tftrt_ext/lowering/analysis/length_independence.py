@@ -20,7 +20,8 @@ from tftrt_ext.core.segments import TextInputs
 from tftrt_ext.lowering import dims
 from tftrt_ext.lowering.analysis.batch_independence import POINTWISE, hides_a_count, worked_along
 from tftrt_ext.lowering.analysis.masked_intervals import MaskedIntervals
-from tftrt_ext.lowering.builder.onnx_ops import PICK, RESHAPES
+from tftrt_ext.lowering.builder.arrays import before_casting
+from tftrt_ext.lowering.builder.onnx_ops import BATCH_GATHER, RESHAPES
 from tftrt_ext.lowering.builder.value import INT32_MAX, INTEGERS, Value
 
 _SIZE_OPERANDS = {"Expand": 1, "Range": 1, "Reshape": 1, "Slice": 2, "Tile": 1}
@@ -44,7 +45,7 @@ def texts(
             x.shape[:2] != mask.shape or _depends(x.shape[2:], length.atom) for x in tagging
         ):
             continue
-        reads_hidden = bool(tagging) or any(x.op == PICK for x in values)
+        reads_hidden = bool(tagging) or any(x.op == BATCH_GATHER for x in values)
         # Keras takes any id but 0 for a real token.
         for largest in (INT32_MAX, 1):
             bounds = MaskedIntervals(mask, largest, reads_hidden=reads_hidden)
@@ -56,12 +57,6 @@ def texts(
 
 def _depends(shape: Sequence[dims.Dim], length: dims.Atom) -> bool:
     return any(length in dims.origins(dim) for dim in shape)
-
-
-def _integers_under(x: Value) -> Value:
-    while x.op in (*RESHAPES, "Cast") and x.dtype in INTEGERS:
-        x = x.operand()
-    return x
 
 
 class _Proof:
@@ -106,7 +101,7 @@ class _Proof:
             return self._sums_no_padding(x)
         if x.op == "Gather" and along == [x.operand(1)]:
             return True
-        if x.op == PICK:
+        if x.op == BATCH_GATHER:
             self._mixed.add(x)
             is_plain = along == [x.operand()] and self._axes(x.operand()) == [1]
             return is_plain and self._is_last_token(x.operand(1))
@@ -119,12 +114,12 @@ class _Proof:
 
     def _is_last_token(self, index: Value) -> bool:
         """Recognise the count of real tokens less 1, which lies in the text however it is cut."""
-        index = _integers_under(index)
+        index = before_casting(index)
         if index.op == "Max" and len(index.inputs) == 2 and index.operand(1).scalar() == 0:
-            index = _integers_under(index.operand())
+            index = before_casting(index.operand())
         if index.op not in ("Add", "Sub"):
             return False
-        count = _integers_under(index.operand())
+        count = before_casting(index.operand())
         return (
             index.operand(1).scalar() == (1 if index.op == "Sub" else -1)
             and count.op == "ReduceSum"

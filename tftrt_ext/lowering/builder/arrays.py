@@ -40,6 +40,13 @@ def cast(x: Value, dtype: str) -> Value:
     return graph.op("Cast", x, to=onnx_ops.type_code(dtype))
 
 
+def before_casting(index: Value) -> Value:
+    """Return what an integer tensor was before it was cast and reshaped."""
+    while index.op in (*onnx_ops.RESHAPES, "Cast") and index.dtype in INTEGERS:
+        index = index.operand()
+    return index
+
+
 def equal(x: Value, y: Any) -> Value:
     return ~(x ^ y) if x.dtype == "bool" else x.graph.op("Equal", x, y)
 

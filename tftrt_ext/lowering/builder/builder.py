@@ -38,8 +38,6 @@ class Builder:
         """Whether a function inside that node has integers that may need 64 bits."""
         self.hints: dict[Value, Any] = {}
         """What a value means, where its ops no longer show it."""
-        self.picks: dict[Value, tuple[Value, Value]] = {}
-        """For each value that is `onnx_ops.PICK` spelled out, the tensor and the index."""
         self.exact: set[Value] = set()
         """Values that must stay in FP32, with what leads to them and follows from them."""
         self.required: dict[tuple[Dim, Relation, Dim], str] = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -18,8 +18,15 @@ PORT = "Port"
 """A pseudo-op: a further result of its operand's node."""
 PARAMETER = "Parameter"
 """A pseudo-op: an input of a loop's body."""
-PICK = "Pick"
+BATCH_GATHER = "BatchGather"
 """A pseudo-op that only proofs see: `x[i, index[i]]` for each row i, or zeros if out of range."""
+
+
+class BatchGather(NamedTuple):
+    """Mark a value as `BATCH_GATHER` spelled out, as its hint."""
+
+    source: Value
+    indices: Value
 
 
 def _names(text: str) -> frozenset[str]:

@@ -34,7 +34,6 @@ class ValueGraph(Protocol):
     may_overflow: bool
     node: Node | None
     hints: dict[Value, Any]
-    picks: dict[Value, tuple[Value, Value]]
     shapes: Any
 
     def op(self, op_type: str, /, *operands: Any, **attrs: Any) -> Value: ...

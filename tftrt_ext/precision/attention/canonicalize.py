@@ -28,10 +28,10 @@ from tftrt_ext.precision.attention import dead_rows, masks, position_bias
 from tftrt_ext.precision.bounds import Bounds
 from tftrt_ext.precision.editing import (
     FLOAT16,
-    REARRANGEMENTS,
     RESHAPES,
     Editor,
     Ops,
+    before_rearranging,
     constant,
     made_by,
     name_of,
@@ -267,8 +267,7 @@ def _trace(ops: Ops, value: ir.Value, order: tuple[int, ...], options: PassOptio
 
 
 def _peak(source: ir.Value, options: PassOptions) -> float:
-    while node := made_by(source, *REARRANGEMENTS):
-        source = operand(node, 0)
+    source = before_rearranging(source)
     return 1.0 if made_by(source, "Tanh") else options.peaks.get(name_of(source), 0.0)
 
 

@@ -29,6 +29,7 @@ from tftrt_ext.precision.editing import (
     FLOAT,
     REARRANGEMENTS,
     Ops,
+    before_rearranging,
     constant,
     made_by,
     name_of,
@@ -306,8 +307,7 @@ def _finite(ops: Ops, mask: ir.Value) -> ir.Value:
 
 def _is_zero_or_one(whole: ir.Value, as_floats: ir.Value, options: PassOptions) -> bool:
     """Say whether a mask holds 0 and 1. Integers are assumed to if the data had nothing larger."""
-    while node := made_by(as_floats, *REARRANGEMENTS):
-        as_floats = operand(node, 0)
+    as_floats = before_rearranging(as_floats)
     low, high = Bounds()[whole]
     if 0 <= low <= high <= 1:
         return True

@@ -6,8 +6,8 @@ import onnx_ir as ir
 
 from tftrt_ext.precision.editing import (
     FLOAT,
-    REARRANGEMENTS,
     Editor,
+    before_rearranging,
     consumers,
     made_by,
     nodes_of,
@@ -61,6 +61,5 @@ def hold_casts_back(model: ir.Model, options: PassOptions) -> bool:
 
 
 def _is_widened(x: ir.Value) -> bool:
-    while node := made_by(x, *REARRANGEMENTS):
-        x = operand(node, 0)
+    x = before_rearranging(x)
     return x.dtype == FLOAT and made_by(x, "Cast") is not None

@@ -15,8 +15,8 @@ import onnx_ir as ir
 from tftrt_ext.precision.editing import (
     BOOL,
     FLOAT,
-    REARRANGEMENTS,
     Editor,
+    before_rearranging,
     made_by,
     name_of,
     nodes_of,
@@ -74,16 +74,10 @@ def _divisor(value: ir.Value) -> _Divisor | None:
 
 def _is_mean(division: ir.Node, count: ir.Value, options: PassOptions) -> bool:
     """Say whether the count is a sum of whole numbers, and the data had no huge quotient."""
-    total = made_by(_unmoved(count), "ReduceSum")
+    total = made_by(before_rearranging(count), "ReduceSum")
     peak = options.peaks.get(name_of(division.outputs[0]), 0.0)
     if total is None or division.name in options.keep_float32 or peak * HEADROOM > HALF_MAX:
         return False
-    cast = made_by(_unmoved(operand(total, 0)), "Cast")
+    cast = made_by(before_rearranging(operand(total, 0)), "Cast")
     source = operand(cast, 0).dtype if cast else None
     return source is not None and (source == BOOL or source.is_integer())
-
-
-def _unmoved(value: ir.Value) -> ir.Value:
-    while node := made_by(value, *REARRANGEMENTS):
-        value = operand(node, 0)
-    return value

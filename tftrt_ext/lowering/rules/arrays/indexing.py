@@ -10,7 +10,7 @@ from tftrt_ext.lowering import dims
 from tftrt_ext.lowering.builder import arrays, layout
 from tftrt_ext.lowering.builder.arrays import where
 from tftrt_ext.lowering.builder.builder import Builder
-from tftrt_ext.lowering.builder.onnx_ops import RESHAPES
+from tftrt_ext.lowering.builder.onnx_ops import RESHAPES, BatchGather
 from tftrt_ext.lowering.builder.value import (
     INTEGERS,
     NUMBERS,
@@ -24,6 +24,10 @@ from tftrt_ext.lowering.dims import Dim
 from tftrt_ext.lowering.registry import lowers
 
 
+def _is_range_from_zero(index: Value) -> bool:
+    return index.op == "Range" and (index.operand(0).scalar(), index.operand(2).scalar()) == (0, 1)
+
+
 def _extent(index: Value) -> tuple[Dim, Dim] | None:
     """Return the least and the largest index, if they follow from shapes, as positions do."""
     while index.op in (*RESHAPES, "Cast", "Expand", "Tile", "Transpose"):
@@ -35,7 +39,7 @@ def _extent(index: Value) -> tuple[Dim, Dim] | None:
     if index.items is not None:
         items = index.items.ravel().tolist()
         return functools.reduce(dims.minimum, items), functools.reduce(dims.maximum, items)
-    if index.op == "Range" and (index.operand(0).scalar(), index.operand(2).scalar()) == (0, 1):
+    if _is_range_from_zero(index):
         return 0, index.shape[0] - 1
     if index.op == "Add" and (a := _extent(index.operand(0))):
         offset = index.operand(1)
@@ -98,7 +102,7 @@ def gather_batched(x: Value, indices: Value, axis: int, batch_dims: int) -> Valu
     index = index + layout.reshape(offsets, [*batch, *[1] * (indices.rank - batch_dims)])
     y = _zero_outside(arrays.take(flat, index, shared), [valid], len(rest))
     if axis == batch_dims == 1:
-        x.graph.picks[y] = x, indices
+        x.graph.hints[y] = BatchGather(x, indices)
     rank, end = indices.rank, indices.rank + len(between)
     order = [*range(batch_dims), *range(rank, end), *range(batch_dims, rank), *range(end, y.rank)]
     return layout.transpose(y, order)
@@ -163,16 +167,15 @@ def gather_nd(
     if indices.op == "Concat" and indices.shape == (x.shape[0], 2):
         rows, *others = (part for part in indices.inputs if part)
         if rows.shape == (x.shape[0], 1) and _counts_up(rows):
-            graph.picks[y] = x, layout.squeeze(others[0], [1])
+            graph.hints[y] = BatchGather(x, layout.squeeze(others[0], [1]))
     return y
 
 
 def _counts_up(index: Value) -> bool:
-    while index.op in (*RESHAPES, "Cast") and index.dtype in INTEGERS:
-        index = index.operand()
+    index = arrays.before_casting(index)
     if index.const is not None:
         return index.const.ravel().tolist() == list(range(index.const.size))
-    return index.op == "Range" and (index.operand(0).scalar(), index.operand(2).scalar()) == (0, 1)
+    return _is_range_from_zero(index)
 
 
 @lowers("OneHot", typed_operand=2)
