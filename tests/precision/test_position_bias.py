@@ -91,3 +91,27 @@ def test_attention_that_is_left_as_written_keeps_them_too(name, length, tmp_path
     converted = support.convert(source, [request(length or 16)], precision_mode="FP16")
     assert "attention" not in support.segments_of(converted)[0].variants
     assert_exact(source, converted, "strong")
+
+
+def test_a_bias_that_the_request_brings_in_floats_keeps_them_too(tmp_path):
+    kernels = [nets.weight(16, 16, seed=seed) for seed in range(3)]
+
+    def serve(bias, x):
+        q, k, v = (tf.tanh(x) @ kernel for kernel in kernels)
+        return {"y": tf.nn.softmax(tf.matmul(q, k, transpose_b=True) + bias) @ v}
+
+    def batch(length):
+        bias = (np.arange(length, dtype="float32") * SLOPES)[None]
+        return {"bias": bias, "x": request(length)["x"]}
+
+    specs = (
+        tf.TensorSpec([None, 2, 1, None], name="bias"),
+        tf.TensorSpec([None, 2, None, 16], name="x"),
+    )
+    source = support.save_function(tmp_path / "model", serve, *specs, kernels=kernels)
+    converted = support.convert(source, [batch(16)], precision_mode="FP16")
+    expected = support.call(source, batch(LONG))["y"]
+    for variant in ("strong", "attention"):
+        assert (
+            support.relative_error(half.call(converted, batch(LONG), variant)["y"], expected) < 2e-3
+        )

@@ -47,7 +47,9 @@ def is_far_from_zero(bias: ir.Value | None, options: PassOptions) -> bool:
             is_absolute = table.size > 1 and (_is_per_key(x) or _is_per_key(bias))
             return is_absolute and _FAR <= bounds[x].peak <= fp32_rules.HALF_MAX
         node = x.producer()
-        if node is None or not depth or fp32_rules.SHIFTED in node.metadata_props:
+        if node is None:  # An input's later values have no bound. A mask peaks at 0 or 1.
+            return _is_per_key(bias) and options.peaks.get(name_of(x), 0.0) > 1
+        if not depth or fp32_rules.SHIFTED in node.metadata_props:
             return False
         if node.op_type in ("CumSum", "Range"):
             return True
