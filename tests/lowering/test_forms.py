@@ -139,6 +139,23 @@ def test_a_bias_folds_into_a_1d_convolution():
     assert "Add" not in lowered("Conv1D").ops
 
 
+@pytest.mark.parametrize(
+    ("clipped", "is_inside"),
+    [
+        (lambda i: tf.clip_by_value(i, 0, 9), True),
+        (lambda i: tf.cast(tf.minimum(tf.maximum(i, 0), 9), "int32"), True),
+        (lambda i: tf.clip_by_value(i, 0, 10), False),
+        (lambda i: tf.minimum(i, 9), False),
+        (lambda i: tf.minimum(tf.cast(tf.maximum(i, 0), "int32"), 9), False),
+    ],
+    ids=["inside", "then cast", "one too far", "from above alone", "wrapped between the bounds"],
+)
+def test_an_index_that_the_model_clips_is_not_tested_again(clipped, is_inside):
+    table = weights(10, 4)
+    direct = Direct(lambda i: tf.gather(table, clipped(i)), tf.TensorSpec([None], "int64"))
+    assert ("Where" not in direct.ops) == is_inside
+
+
 def test_keras_2_layer_norm_is_recognised():
     assert lowered("layer norm of Keras 2").counts["LayerNormalization"] == 1
 

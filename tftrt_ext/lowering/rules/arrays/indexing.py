@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 
@@ -12,6 +13,7 @@ from tftrt_ext.lowering.builder.arrays import where
 from tftrt_ext.lowering.builder.builder import Builder
 from tftrt_ext.lowering.builder.onnx_ops import RESHAPES, BatchGather
 from tftrt_ext.lowering.builder.value import (
+    INT32_MAX,
     INTEGERS,
     NUMBERS,
     Unsupported,
@@ -52,6 +54,23 @@ def _extent(index: Value) -> tuple[Dim, Dim] | None:
     return None
 
 
+def _clipped_range(index: Value) -> tuple[float, float]:
+    """Return the bounds that the model's own clipping gives an index."""
+    while index.op in (*RESHAPES, "Expand", "Tile", "Transpose"):
+        index = index.operand()
+    if index.op == "Cast" and index.operand().dtype in INTEGERS:
+        low, high = _clipped_range(index.operand())
+        if -INT32_MAX <= low and high <= INT32_MAX:  # Otherwise it may wrap.
+            return low, high
+    elif index.op in ("Max", "Min"):
+        lows, highs = zip(*(_clipped_range(x) for x in index.inputs if x), strict=True)
+        pick = max if index.op == "Max" else min
+        return pick(lows), pick(highs)
+    elif index.const is not None:
+        return int(index.const.min(initial=0)), int(index.const.max(initial=0))
+    return -math.inf, math.inf
+
+
 def _guard(index: Value, size: Dim) -> tuple[Value, Value | None]:
     """Clamp an index, and return where it was in range too, or None if it always is."""
     if index.dtype not in INTEGERS:
@@ -62,9 +81,10 @@ def _guard(index: Value, size: Dim) -> tuple[Value, Value | None]:
     if (extent := _extent(index)) and not all(isinstance(n, int) for n in (*extent, size)):
         index.graph.require(0, "<=", extent[0])
         index.graph.require(extent[1], "<=", size - 1)
-    safe = arrays.clamp(index, 0, size - 1)
-    if safe.const is not None and (safe.const == index.const).all():
+    low, high = _clipped_range(index)
+    if isinstance(size, int) and low >= 0 and high < size:
         return index, None
+    safe = arrays.clamp(index, 0, size - 1)
     return safe, arrays.equal(safe, index)
 
 
