@@ -72,7 +72,9 @@ HEADS = {"log softmax": tf.nn.log_softmax, "unit norm": keras.ops.normalize}
 @pytest.mark.parametrize("name", HEADS)
 def test_a_head_in_fp32_leaves_the_layers_in_fp16(name, device, tmp_path):
     def serve(x):
-        return {"y": HEADS[name](tf.tanh(x @ KERNELS[0]) @ KERNELS[1])}
+        for kernel in KERNELS[1:]:  # With fewer weights, a plan's size would not show their type.
+            x = tf.tanh(x @ kernel)
+        return {"y": HEADS[name](x @ KERNELS[0])}
 
     source = support.save_function(tmp_path / "model", serve, tf.TensorSpec([None, None, WIDTH]))
     x = X if device == "GPU" else X[:2, :16]
