@@ -47,6 +47,10 @@ def each(ops, *inputs, suffix="", **options):
     return [Case(op + suffix, partial(_op, op), *inputs, **options) for op in ops.split()]
 
 
+def tanh_gelu(x, slope, cubic):
+    return x * (0.5 * (1 + tf.tanh(slope * (x + cubic * x**3))))
+
+
 UNARY = [
     *each("Abs Asinh Atan Cos Cosh Elu Erf Exp Neg Relu Selu Sigmoid Sin Sinh Softsign", X),
     *each("Square Tanh Softmax LeakyRelu", X),
@@ -76,6 +80,9 @@ UNARY = [
     Case("gelu by erf", lambda x: 0.5 * x * (1 + tf.math.erf(x / 2**0.5)), Y),
     Case("gelu with a short constant", lambda x: 0.5 * x * tf.math.erfc(x * -0.707), Y),
     Case("nearly gelu", lambda x: 0.5 * x * (1 + tf.math.erf(x * 0.707)), Y),
+    Case("gelu of another width", lambda x: x * (tf.math.erf(x / 1.43) + 1) * 0.5, X),
+    Case("nearly gelu by tanh", partial(tanh_gelu, slope=0.798, cubic=0.0447), X),
+    Case("gelu by tanh of another width", partial(tanh_gelu, slope=0.81, cubic=0.044), Y),
     Case("hard silu", keras.activations.hard_silu, X),
     Case("softmaxes of a vector", lambda x: (tf.nn.softmax(x[0]), tf.nn.log_softmax(x[0])), X),
     Case("softmax on an inner axis", partial(tf.nn.softmax, axis=1), SEQUENCE),

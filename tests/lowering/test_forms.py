@@ -44,6 +44,7 @@ def whole(name):
     [
         ("gelu", GELU),
         ("gelu by erf", GELU),
+        ("nearly gelu", ["Mul", "Mul", "Erf", "Mul", "Add"]),  # Fused, it would be the exact one.
         ("mish", ["Sigmoid", "Sub", "Mul", "Sub", "Sub", "Mul", "Sub", "Div", "Mul"]),
         ("silu", ["Sigmoid", "Mul"]),
         ("LayerNormalization", ["LayerNormalization"]),

@@ -132,6 +132,8 @@ def _gelu(value: Value, leaf: Value) -> Value | None:
     if not _has(_expand(value, {x: "x", leaf: "e"}), **expected):
         return None
     assert inner is not None
+    if not _may_fuse(x, inner, x=-math.sqrt(0.5)):
+        return _unfused(x, x.graph.op("Erf", x * -inner["x"].item()))
     return x * (x.graph.op("Erf", x / (-1 / inner["x"].item())) + 1) * 0.5
 
 
@@ -142,8 +144,21 @@ def _tanh_gelu(value: Value, leaf: Value) -> Value | None:
         inner = _expand(leaf.operand(), {x: "x"})
         if inner and _has(inner, _ROUNDED, x=_SLOPE, xxx=_SLOPE * _CUBIC):
             slope, cubic = inner["x"].item(), inner["xxx"].item() / inner["x"].item()
-            return x * ((x.graph.op("Tanh", (x + x * x * x * cubic) * slope) + 1) * 0.5)
+            gate = x.graph.op("Tanh", (x + x * x * x * cubic) * slope)
+            if not _may_fuse(x, inner, x=_SLOPE, xxx=_SLOPE * _CUBIC):
+                return _unfused(x, gate)
+            return x * ((gate + 1) * 0.5)
     return None
+
+
+def _may_fuse(value: Value, inner: Polynomial, /, **exact: float) -> bool:
+    """Say whether a GELU may get the exact constants, as it does when TensorRT fuses it."""
+    return value.dtype == "float16" or _has(inner, **exact)
+
+
+def _unfused(x: Value, gate: Value) -> Value:
+    half = x * 0.5
+    return half + half * gate
 
 
 def _factors(value: Value, depth: int) -> Iterator[Value]:

@@ -20,6 +20,7 @@ from tftrt_ext.precision.rows import flatten_matmuls, select_early
 from tftrt_ext.precision.tensorrt_8 import (
     attention_workarounds,
     clips,
+    constant_products,
     explicit_types,
     fast_kernels,
     masked_means,
@@ -82,6 +83,7 @@ TARGETS = (
     Target(
         "weak",
         [
+            constant_products.fold,
             workarounds.widen_narrow_lstms,
             attention_workarounds.scale_by_one_number,
             attention_workarounds.select_shown_scores,

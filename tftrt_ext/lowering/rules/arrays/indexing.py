@@ -60,7 +60,7 @@ def _clipped_range(index: Value) -> tuple[float, float]:
         index = index.operand()
     if index.op == "Cast" and index.operand().dtype in INTEGERS:
         low, high = _clipped_range(index.operand())
-        if -INT32_MAX <= low and high <= INT32_MAX:  # Otherwise it may wrap.
+        if low >= -INT32_MAX and high <= INT32_MAX:  # Otherwise it may wrap.
             return low, high
     elif index.op in ("Max", "Min"):
         lows, highs = zip(*(_clipped_range(x) for x in index.inputs if x), strict=True)
