@@ -101,4 +101,6 @@ def _with_plans(
             raise LeaveOut(dict.fromkeys(names, exclusions.REFUSED))
     for segment in built:
         plan_building.report_problems(segment, options.require_full_conversion)
-    return built if race.obstacle(options.backend) else list(map(padding.with_padding, built))
+    if race.obstacle(options.backend):
+        return built
+    return [padding.with_padding(segment, real.get(segment.name, ())) for segment in built]

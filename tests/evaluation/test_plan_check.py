@@ -139,6 +139,14 @@ def test_build_and_rebuild_check_every_plan(where, request, convnet, tmp_path):
     assert [check["made_up"] for check in checks_of(saved)] == [True] * 2
 
 
+def test_the_strict_mode_does_not_fail_a_check_that_cannot_run(on_cpu, monkeypatch):
+    monkeypatch.setenv("TF_TRT_ALLOW_ENGINE_NATIVE_SEGMENT_EXECUTION", "false")
+    (built,) = plan_building.with_plans([dense(profiles=(batches(2),))], Options())
+    monkeypatch.setattr(samples, "for_profile", lambda *_: [rows(3)])
+    with pytest.warns(TftrtWarning, match="is unchecked, since it did not run"):
+        plan_check.checked(built)
+
+
 def test_a_refusal_fails_a_full_conversion(on_cpu):
     wrong = dataclasses.replace(faulty(), profiles=(batches(4),))
     with pytest.raises(InputError, match="was refused"):

@@ -14,7 +14,7 @@ from tftrt_ext import runtime
 from tftrt_ext.build import writing
 from tftrt_ext.core.profiles import Profile, Shapes
 from tftrt_ext.core.segments import Segment
-from tftrt_ext.evaluation import timing
+from tftrt_ext.evaluation import samples, timing
 
 _PERCENTS = (15, 35, 60, 100)
 _SECONDS = 0.05
@@ -23,20 +23,24 @@ Timer = Callable[[Shapes, Shapes], Sequence[float]]
 """A timer gives the time of each of two requests, unpadded."""
 
 
-def with_padding(segment: Segment) -> Segment:
-    """Set how far the segment pads its batches. It must have its plans, and they must run here."""
+def with_padding(segment: Segment, real: Sequence[samples.Sample]) -> Segment:
+    """Set how far the segment pads its batches. It must have its plans, and they must run here.
+
+    The requests are cut from `real` ones, since a mask of zeros would trip the guard.
+    """
     if segment.forerunner or not (segment.options.pads_batch and segment.plans):
         return segment
     if any(binding.is_shape for binding in segment.inputs):
         return segment
     if not any(any(_rivals(segment.profiles, percent)) for percent in _PERCENTS):
         return segment
-    with writing.loaded([segment]) as loaded:
+    # This one keeps each text's length, and `stats()` leaves it out.
+    timed = dataclasses.replace(segment, name=f".{segment.name}", text_inputs=(), text_outputs=())
+    with writing.loaded([timed]) as loaded:
 
         def call(shapes: Shapes) -> Callable[[], object]:
-            pairs = zip(shapes, segment.inputs, strict=True)
-            inputs = [tf.identity(tf.zeros(dims, binding.dtype)) for dims, binding in pairs]
-            return functools.partial(runtime.run, loaded, segment.name, inputs)
+            inputs = map(tf.identity, samples.for_profile(segment, Profile.exact(shapes), real))
+            return functools.partial(runtime.run, loaded, timed.name, list(inputs))
 
         percent = largest_gain(
             segment.profiles,

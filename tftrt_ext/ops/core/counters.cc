@@ -31,7 +31,8 @@ constexpr struct {
     {"out_of_memory", "the device is out of memory"},
     {"run_failed", "the engine failed to run"},
     {"overflow", "a value is too large for the engine's precision, or is not a number"},
-    {"unsuited_values", "a mask holds other values than it did in the build data"},
+    {"unsuited_values",
+     "a mask holds other values than it did in the build data, or hides all of a row's scores"},
     {"unproven", "its engine has yet to agree with the original ops on such a request"},
     {"wrong_answer", "its engine disagreed with the original ops, and is retired"},
 };
@@ -88,7 +89,7 @@ Counters& Counters::Of(const std::string& node) {
   const auto [entry, is_new] = table.by_name.try_emplace(node);
   if (is_new) {
     entry->second.node = node;
-    if (node[0] != '.') table.in_order.push_back(&entry->second);
+    if (!IsTemporary(node)) table.in_order.push_back(&entry->second);
   }
   return entry->second;
 }

@@ -60,11 +60,13 @@ class MissedShapes {
   std::vector<Row> rows_;
 };
 
+// Whether the name is that of a segment which the package runs to check or time a plan.
+inline bool IsTemporary(const std::string& node) { return node[0] == '.'; }
+
 struct Counters {
   // The same object for the same name.
   static Counters& Of(const std::string& node);
-  // In the order in which they were first asked for. A name that starts with "." is the
-  // package's own temporary segment, and is left out.
+  // In the order in which they were first asked for, without the temporary ones.
   static std::vector<const Counters*> All();
 
   int64_t FallbackRuns() const;

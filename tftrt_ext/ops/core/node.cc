@@ -103,7 +103,8 @@ Node::Outcome Node::FallBack(Request& request, Reason reason) {
                   Describe(request.inputs, segment_.inputs.size()), " (", NameOf(reason),
                   "): ", ExplanationOf(reason), request.error.empty() ? "" : ": ", request.error);
   };
-  if (!EnvFlag("TF_TRT_ALLOW_ENGINE_NATIVE_SEGMENT_EXECUTION", true)) {
+  if (!EnvFlag("TF_TRT_ALLOW_ENGINE_NATIVE_SEGMENT_EXECUTION", true) &&
+      !IsTemporary(segment_.name)) {
     request.error = explain() +
                     ". TF_TRT_ALLOW_ENGINE_NATIVE_SEGMENT_EXECUTION is false, so the original "
                     "ops may not answer either.";
