@@ -144,17 +144,19 @@ def test_matrices_that_the_batch_shares_get_one_product(leading, device, tmp_pat
     support.assert_same_on_engines(source, converted, [nets.normal(3, 4, 7, 16)], atol=0.01)
 
 
-def test_a_product_of_constants_is_made_at_conversion(tmp_path):
-    table, kernel = nets.normal(12, 16), nets.normal(16, 16) / 4
+@pytest.mark.parametrize(("dtype", "limit"), [("float32", 1e-5), ("float16", 0.02)])
+def test_a_product_of_constants_is_made_at_conversion(dtype, limit, tmp_path):
+    table, kernel = nets.normal(12, 16).astype(dtype), (nets.normal(16, 16) / 4).astype(dtype)
 
     def serve(x):
         rows = tf.shape(x)[0] * 0 + 8  # TensorFlow's graph does not show this as a constant.
         keys = tf.reshape(tf.constant(table)[:rows], [8, 16]) @ kernel + 1
         return {"y": tf.tanh(x @ tf.transpose(keys))}
 
-    source = support.save_function(tmp_path / "model", serve, tf.TensorSpec([None, 16]))
-    converted = support.convert(source, [nets.normal(4, 16)])
+    source = support.save_function(tmp_path / "model", serve, tf.TensorSpec([None, 16], dtype))
+    x = nets.normal(4, 16).astype(dtype)
+    converted = support.convert(source, [x])
     (segment,) = support.segments_of(converted)
     assert [node.op_type for node in segment.variants["float"].model.graph].count("MatMul") == 2
     assert weak_ops(converted)[:2] == ["MatMul", "Tanh"]
-    support.assert_same_on_engines(source, converted, [nets.normal(4, 16) * 2], atol=1e-5)
+    support.assert_same_on_engines(source, converted, [x / 2], atol=limit)

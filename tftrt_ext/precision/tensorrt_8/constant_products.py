@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
-from tftrt_ext.precision.editing import RESHAPES, Editor, constant, name_of, operands
+from tftrt_ext.precision.editing import RESHAPES, Editor, constant, name_of, operand, operands
 from tftrt_ext.precision.pass_options import PassOptions
 
 _FOLLOWING = (*RESHAPES, "Add", "Div", "Mul", "Transpose")
@@ -27,7 +27,10 @@ def fold(model: ir.Model, options: PassOptions) -> bool:
         if len(arrays) < len(set(operands(node))):
             continue
         evaluator = ReferenceEvaluator(ir.to_proto(node), opsets=model.opset_imports)
-        result = np.asarray(*evaluator.run(None, arrays))
+        # NumPy multiplies halves a hundred times as slowly.
+        wide = {k: x.astype("float32") if x.dtype == "float16" else x for k, x in arrays.items()}
+        dtype = arrays[name_of(operand(node, 0))].dtype
+        result = np.asarray(*evaluator.run(None, wide)).astype(dtype)
         if result.size <= sum(array.size for array in arrays.values()):
             folded.add(value := editor.constant(f"{node.outputs[0].name}/folded", result))
             node.outputs[0].replace_all_uses_with(value)
