@@ -144,8 +144,7 @@ def test_matrices_that_the_batch_shares_get_one_product(leading, device, tmp_pat
     support.assert_same_on_engines(source, converted, [nets.normal(3, 4, 7, 16)], atol=0.01)
 
 
-@pytest.mark.parametrize(("dtype", "limit"), [("float32", 1e-5), ("float16", 0.02)])
-def test_a_product_of_constants_is_made_at_conversion(dtype, limit, tmp_path):
+def save_with_constant_keys(folder, dtype):
     table, kernel = nets.normal(12, 16).astype(dtype), (nets.normal(16, 16) / 4).astype(dtype)
 
     def serve(x):
@@ -153,8 +152,19 @@ def test_a_product_of_constants_is_made_at_conversion(dtype, limit, tmp_path):
         keys = tf.reshape(tf.constant(table)[:rows], [8, 16]) @ kernel + 1
         return {"y": tf.tanh(x @ tf.transpose(keys))}
 
-    source = support.save_function(tmp_path / "model", serve, tf.TensorSpec([None, 16], dtype))
-    x = nets.normal(4, 16).astype(dtype)
+    return support.save_function(folder / "model", serve, tf.TensorSpec([None, 16], dtype))
+
+
+@pytest.mark.filterwarnings("error::tftrt_ext.errors.TftrtWarning")
+def test_a_product_of_constants_needs_no_calibration(tmp_path):
+    source, x = save_with_constant_keys(tmp_path, "float32"), nets.normal(64, 16)
+    converted = support.convert(source, [x], precision_mode="INT8")
+    support.assert_same_on_engines(source, converted, [x / 2], atol=0.01)
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [("float32", 1e-5), ("float16", 0.02)])
+def test_a_product_of_constants_is_made_at_conversion(dtype, limit, tmp_path):
+    source, x = save_with_constant_keys(tmp_path, dtype), nets.normal(4, 16).astype(dtype)
     converted = support.convert(source, [x])
     (segment,) = support.segments_of(converted)
     assert [node.op_type for node in segment.variants["float"].model.graph].count("MatMul") == 2

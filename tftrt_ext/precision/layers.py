@@ -60,8 +60,12 @@ class Layer:
 
 
 def find_layers(model: ir.Model) -> list[Layer]:
-    """Find the layers. A MatMul of two activations is none: Q/DQ would break fused attention."""
-    return [layer for node in model.graph if (layer := as_layer(node)) is not None]
+    """Find the layers. A MatMul of two activations is none: Q/DQ would break fused attention.
+
+    Nor is one of two constants, which no request computes.
+    """
+    found = filter(None, map(as_layer, model.graph))
+    return [layer for layer in found if constant(layer.data) is None]
 
 
 def as_layer(node: ir.Node) -> Layer | None:
