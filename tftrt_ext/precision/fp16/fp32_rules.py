@@ -39,7 +39,7 @@ from tftrt_ext.precision.editing import (
     operands,
     scalar,
 )
-from tftrt_ext.precision.fp16 import cancellation, harmless_overflow, watched_tensors
+from tftrt_ext.precision.fp16 import cancellation, harmless_overflow, saturation, watched_tensors
 from tftrt_ext.precision.pass_options import PassOptions
 
 PIN = "float32"
@@ -52,6 +52,7 @@ FOR_A_COMPARISON = "it leads to a comparison"
 FOR_A_NORM = "it computes a norm's statistics"
 FOR_SQUARES = "it computes with squares or powers, which may outgrow 16 bits"
 FOR_A_SUM = "it computes with a sum or a reciprocal, which may outgrow 16 bits"
+FOR_A_PROBABILITY = "16 bits would round its result to its limit, and a later op needs the digits"
 FOR_A_PLAN = "a plan failed its check with it in 16 bits"
 FOR_AN_OP = "{} is not known to be safe in 16 bits"
 FOR_THE_DATA = "the data reached"
@@ -422,6 +423,12 @@ def unknown_ops(facts: Facts) -> Pins:
             yield node, FOR_AN_OP.format(node.op_type)
 
 
+def probabilities(facts: Facts) -> Pins:
+    for node in saturation.steps(facts.nodes, facts.bounds):
+        is_source = node.op_type in saturation.SOURCES
+        yield node, FOR_A_PROBABILITY if is_source else "it needs the last digits of a probability"
+
+
 def norms(facts: Facts) -> Pins:
     """Pin norms, whose statistics a strongly typed builder computes in their input's type."""
     for node in facts.nodes:
@@ -455,7 +462,7 @@ def last_steps(facts: Facts) -> Pins:
 
 RULES = (
     *(requested, exact, out_of_range, statistics, too_small, cancellations, unknown_ops),
-    *(last_steps, loops),
+    *(probabilities, last_steps, loops),
 )
 
 

@@ -21,7 +21,7 @@ from tftrt_ext.precision.pass_options import PassOptions
 
 _TRUSTED = (
     *(fp32_rules.FOR_A_NORM, fp32_rules.FOR_A_SUM, fp32_rules.FOR_SQUARES),
-    *(fp32_rules.FOR_A_PLAN, fp32_rules.FOR_THE_DATA),
+    *(fp32_rules.FOR_A_PLAN, fp32_rules.FOR_THE_DATA, fp32_rules.FOR_A_PROBABILITY),
     *map(fp32_rules.FOR_AN_OP.format, ("Log", "LogSoftmax", "Sqrt")),
 )
 """A graph is typed only if every FP32 node's reason starts with one of these.

@@ -80,6 +80,7 @@ class _Session(onnxruntime.InferenceSession):
         if arrays:
             options.add_external_initializers(list(arrays), self._values)
         model = weights.declare(graph, arrays)
+        rounding.spell_out_sigmoids(model.graph)
         for name, array in self._fed.items():
             dtype = ir.DataType.from_numpy(array.dtype).value
             model.graph.input.append(onnx.helper.make_tensor_value_info(name, dtype, array.shape))

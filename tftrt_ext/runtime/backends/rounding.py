@@ -40,6 +40,27 @@ def rounded(
     return model.SerializeToString(deterministic=True)
 
 
+def spell_out_sigmoids(graph: onnx.GraphProto) -> None:
+    """Keep the digits of small sigmoids. ONNX Runtime's own kernel gives 0 from about -17 down."""
+    nodes: list[onnx.NodeProto] = []
+    for body in _bodies(graph):
+        spell_out_sigmoids(body)
+    for node in graph.node:
+        if node.op_type != "Sigmoid":
+            nodes.append(node)
+            continue
+        one, negated, odds, total = (f"{node.output[0]}/step {n}" for n in range(4))
+        nodes += [
+            helper.make_node("Constant", [], [one], value_float=1.0),
+            helper.make_node("Neg", node.input, [negated]),
+            helper.make_node("Exp", [negated], [odds]),
+            helper.make_node("Add", [odds, one], [total]),
+            helper.make_node("Div", [one, total], node.output),
+        ]
+    if len(nodes) > len(graph.node):
+        _replace_nodes(graph, nodes)
+
+
 def _bodies(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
     return [a.g for node in graph.node for a in node.attribute if a.HasField("g")]
 
