@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import keras
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -131,6 +132,21 @@ def test_nan_and_infinity_get_the_sources_answer(precision, tmp_path):
         request = ROWS.copy()
         request[1, 3] = odd
         falls_back(source, model, request, "overflow")
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_a_recurrent_layer_hides_no_nan(kind, tmp_path):
+    layer, x = getattr(keras.layers, kind)(8, use_cudnn=False), nets.normal(2, 5, 4)
+    layer.build(x.shape)
+    spec, held = tf.TensorSpec([None, None, 4], name="x"), [v.value for v in layer.variables]
+    source = support.save_function(tmp_path / "m", lambda x: {"y": layer(x)}, spec, held=held)
+    model = support.convert(source, [x])
+    assert kind in {
+        node.op_type for node in support.segments_of(model)[0].variants["weak"].model.graph
+    }
+    support.assert_same_on_engines(source, model, [x], atol=1e-5)
+    x[1, 2, 3] = np.nan
+    falls_back(source, model, x, "overflow")
 
 
 def test_a_reduction_keeps_a_nan_that_the_graph_made(tmp_path):

@@ -73,7 +73,8 @@ _ARITHMETIC = op_types(
 _NAN_OF_INFINITY = NORMS | op_types("Cos InstanceNormalization Sin Softsign Tan")
 _FLAT_AT_BOTH_ENDS = op_types("Atan Erf Sigmoid Tanh")
 _FLAT_BELOW = op_types("Elu Exp Relu Selu Softmax Softplus")
-_KEEP_NAN = op_types("Acos Acosh Asin Atanh Attention GRU HardSwish LSTM Reciprocal")
+_KEEP_NAN = op_types("Acos Acosh Asin Atanh Attention HardSwish Reciprocal")
+"""LSTM and GRU are not among them, since a kernel may clip its gates, as ONNX Runtime's do."""
 _ELEMENTWISE = op_types("Add Cast Clip Div Erf HardSigmoid Mul Pow Sigmoid Softplus Sub Tanh")
 _AROUND_SCORES = op_types("Add Cast Div Expand Mul Sub Transpose Where") | {*RESHAPES}
 _AFTER_A_PRODUCT = op_types("Add BatchNormalization Cast Mul Sub Transpose") | {*RESHAPES}
@@ -146,7 +147,7 @@ class Propagation:
 
 
 def _reads_everything(node: ir.Node) -> bool:
-    if node.op_type in (*ATTENTIONS, "CumSum", "Einsum", "GRU", "LSTM"):
+    if node.op_type in (*ATTENTIONS, "CumSum", "Einsum"):
         return False
     return all(stride == 1 for stride in node.attributes.get_ints("strides", ()))
 
