@@ -26,6 +26,8 @@ from tftrt_ext.precision.editing import (
     scalar,
 )
 
+COARSE = "coarse_test"
+"""The metadata of a pass's own comparison, which needs no last digits."""
 SOURCES = op_types("Elu Erf Sigmoid Softmax Tanh")
 _PASSING = REARRANGEMENTS | op_types(
     "Abs Add AveragePool Clip Concat CumSum Max MaxPool Min Neg Pad ReduceMax ReduceMean "
@@ -71,7 +73,8 @@ def _read_closely(node: ir.Node, bounds: Bounds) -> list[ir.Value]:
     if node.op_type in _DELICATE:
         return [operand(node, _DELICATE[node.op_type])]
     if node.op_type in COMPARISONS:
-        return [] if _is_decided_in_half(*operands(node)) else operands(node)
+        is_coarse = COARSE in node.metadata_props or _is_decided_in_half(*operands(node))
+        return [] if is_coarse else operands(node)
     if node.op_type not in _MAGNIFIED or (node.op_type == "Pow" and scalar(node.inputs[1]) >= 0.5):
         return []
     low, high = bounds[x := operand(node, _MAGNIFIED[node.op_type])]
