@@ -157,6 +157,7 @@ def _may_fuse(value: Value, inner: Polynomial, /, **exact: float) -> bool:
 
 
 def _unfused(x: Value, gate: Value) -> Value:
+    """Write x (1 + gate) / 2 in a form that TensorRT does not take for a GELU."""
     half = x * 0.5
     return half + half * gate
 

@@ -26,17 +26,17 @@ from tftrt_ext.precision.editing import (
     scalar,
 )
 
-COARSE = "coarse_test"
-"""The metadata of a pass's own comparison, which needs no last digits."""
+EXEMPT = "saturation_exempt"
+"""The metadata of a comparison that a pass added, and whose operands may saturate."""
 SOURCES = op_types("Elu Erf Sigmoid Softmax Tanh")
 _PASSING = REARRANGEMENTS | op_types(
     "Abs Add AveragePool Clip Concat CumSum Max MaxPool Min Neg Pad ReduceMax ReduceMean "
     "ReduceMin ReduceProd ReduceSum Resize Sub TopK Where"
 )
-_MAGNIFIED = {"Div": 1, "Log": 0, "Pow": 0, "Reciprocal": 0}
-"""The operand that each of these ops magnifies where it is near 0."""
-_DELICATE = {"Atanh": 0, "NonMaxSuppression": 1, "TopK": 0}
-"""The operand whose last digits each of these ops needs, whatever its bounds."""
+_SENSITIVE_NEAR_ZERO = {"Div": 1, "Log": 0, "Pow": 0, "Reciprocal": 0}
+"""The index of the operand whose error each of these ops magnifies where it is near 0."""
+_ALWAYS_SENSITIVE = {"Atanh": 0, "NonMaxSuppression": 1, "TopK": 0}
+"""The index of the operand whose last digits each of these ops needs, whatever its bounds."""
 _FAR_FROM_ZERO = 1 / 16
 
 
@@ -51,13 +51,17 @@ def steps(nodes: Sequence[ir.Node], bounds: Bounds) -> Iterator[ir.Node]:
         if node.outputs[0] in needed:
             yield node
             needed.update(() if node.op_type in SOURCES else saturating.intersection(node.inputs))
-        if found := saturating.intersection(_read_closely(node, bounds)):
+        if found := saturating.intersection(_sensitive_operands(node, bounds)):
             yield node
             needed |= found
 
 
 def _passes_on(node: ir.Node, saturating: set[ir.Value]) -> bool:
-    """A product does only with another probability or a mask. A gate, as in SiLU, does not."""
+    """Say whether an operand's saturation carries over to the node's result.
+
+    In a product, each other factor must be a probability, a mask or a constant. That leaves out
+    gates, as in SiLU.
+    """
     if saturating.isdisjoint(node.inputs):
         return False
     if node.op_type in ("Div", "Mul"):
@@ -69,15 +73,17 @@ def _passes_on(node: ir.Node, saturating: set[ir.Value]) -> bool:
     return node.op_type in _PASSING
 
 
-def _read_closely(node: ir.Node, bounds: Bounds) -> list[ir.Value]:
-    if node.op_type in _DELICATE:
-        return [operand(node, _DELICATE[node.op_type])]
+def _sensitive_operands(node: ir.Node, bounds: Bounds) -> list[ir.Value]:
+    if node.op_type in _ALWAYS_SENSITIVE:
+        return [operand(node, _ALWAYS_SENSITIVE[node.op_type])]
     if node.op_type in COMPARISONS:
-        is_coarse = COARSE in node.metadata_props or _is_decided_in_half(*operands(node))
-        return [] if is_coarse else operands(node)
-    if node.op_type not in _MAGNIFIED or (node.op_type == "Pow" and scalar(node.inputs[1]) >= 0.5):
+        is_harmless = EXEMPT in node.metadata_props or _is_decided_in_half(*operands(node))
+        return [] if is_harmless else operands(node)
+    if node.op_type not in _SENSITIVE_NEAR_ZERO or (
+        node.op_type == "Pow" and scalar(node.inputs[1]) >= 0.5
+    ):
         return []
-    low, high = bounds[x := operand(node, _MAGNIFIED[node.op_type])]
+    low, high = bounds[x := operand(node, _SENSITIVE_NEAR_ZERO[node.op_type])]
     return [x] if low < _FAR_FROM_ZERO and high > -_FAR_FROM_ZERO else []
 
 

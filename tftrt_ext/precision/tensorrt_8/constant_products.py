@@ -27,7 +27,7 @@ def fold(model: ir.Model, options: PassOptions) -> bool:
         if len(arrays) < len(set(operands(node))):
             continue
         evaluator = ReferenceEvaluator(ir.to_proto(node), opsets=model.opset_imports)
-        # NumPy multiplies halves a hundred times as slowly.
+        # NumPy has no BLAS routine for float16.
         wide = {k: x.astype("float32") if x.dtype == "float16" else x for k, x in arrays.items()}
         dtype = arrays[name_of(operand(node, 0))].dtype
         result = np.asarray(*evaluator.run(None, wide)).astype(dtype)

@@ -48,7 +48,7 @@ def drop_epsilons(model: ir.Model, options: PassOptions) -> bool:
     for node, (count, is_clamped) in found:
         ops = editor.before(node)
         count = ops.Relu(count) if is_clamped else count
-        is_zero = ops.marking(saturation.COARSE, "1").Equal(operand(node, 0), 0)
+        is_zero = ops.marking(saturation.EXEMPT, "1").Equal(operand(node, 0), 0)
         is_empty = ops.And(ops.Equal(count, 0), is_zero)
         node.replace_input_with(1, ops.Where(is_empty, ops.constant(1, FLOAT), count))
     return bool(found)

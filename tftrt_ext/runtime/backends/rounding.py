@@ -1,4 +1,7 @@
-"""Make an FP32 graph round and overflow as one in 16 bits does, for a CPU without such kernels."""
+"""Rewrite a graph so that ONNX Runtime rounds and overflows as the graph's precision should.
+
+The CPU has few kernels for 16 bits, so casts around FP32 ops stand in for them.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +44,7 @@ def rounded(
 
 
 def spell_out_sigmoids(graph: onnx.GraphProto) -> None:
-    """Keep the digits of small sigmoids. ONNX Runtime's own kernel gives 0 from about -17 down."""
+    """Keep the digits of small sigmoids, which ONNX Runtime's own kernel flushes to 0."""
     nodes: list[onnx.NodeProto] = []
     for body in _bodies(graph):
         spell_out_sigmoids(body)
